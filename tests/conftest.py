@@ -1,0 +1,120 @@
+import functools
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+import yolo_deploy
+from tests import swatches
+from tests.helpers import Result, write_scenes
+from yolo_deploy.runtimes.health import gpu_names
+from yolo_deploy.runtimes.trt_library import library
+
+
+def pytest_collection_modifyitems(items):
+    if not gpu_names():
+        for item in items:
+            if item.get_closest_marker("gpu"):
+                item.add_marker(pytest.mark.skip(reason="no GPU"))
+
+
+def pytest_configure():
+    if hypothesis := sys.modules.get("hypothesis"):  # `make gpu-check` runs without it
+        hypothesis.settings.register_profile(
+            "seeded", derandomize=True, deadline=None, database=None, max_examples=40
+        )
+        hypothesis.settings.load_profile("seeded")
+
+
+@pytest.fixture
+def cli(capsys):
+    """Run a command and expect it to end well or, given `fails`, with that text on stderr."""
+    from yolo_deploy.cli.app import run
+
+    def call(*arguments, fails=None):
+        capsys.readouterr()
+        with pytest.raises(SystemExit) as ending:
+            run([str(argument) for argument in arguments])
+        result = Result(ending.value.code, *capsys.readouterr())
+        assert bool(result.status) == bool(fails), result.err
+        assert (fails or "") in result.err
+        return result
+
+    return call
+
+
+@pytest.fixture(scope="session")
+def swatch_checkpoint(tmp_path_factory):
+    """The arguments that name the swatch network's checkpoint on a command line."""
+    folder = tmp_path_factory.mktemp("checkpoint")
+    torch.save(swatches.Swatches().state_dict(), folder / "swatches.pt")
+    (folder / "names.txt").write_text("\n".join(swatches.NAMES))
+    return [
+        *(folder / "swatches.pt", "--model", f"{swatches.__file__}:Swatches"),
+        *("--dialect", "aladdinpersson", "--names", folder / "names.txt"),
+        *("--imgsz", swatches.IMGSZ),
+    ]
+
+
+@pytest.fixture(scope="session")
+def export_swatches(tmp_path_factory):
+    """Tracing is slow, so each form is exported once. Tests must not change the file."""
+
+    @functools.cache
+    def export(gain=1.0, **options):
+        for module in ("onnxruntime", "onnxscript"):
+            pytest.importorskip(module)
+        path = tmp_path_factory.mktemp("onnx") / "swatches.onnx"
+        yolo_deploy.export.to_onnx(swatches.Swatches(gain), path, **swatches.OPTIONS, **options)
+        return path
+
+    return export
+
+
+@pytest.fixture(scope="session")
+def swatch_onnx(export_swatches):
+    return export_swatches()
+
+
+@pytest.fixture(scope="session")
+def bundled_onnx(tmp_path_factory):
+    from yolo_deploy.export.job import export
+    from yolo_deploy.runtimes.loading import read_checkpoint
+
+    for module in ("onnxruntime", "onnxscript", "timm"):
+        pytest.importorskip(module)
+    path = tmp_path_factory.mktemp("bundled") / "bundled.onnx"
+    export(read_checkpoint(yolo_deploy.BUNDLED, {}), path, {})
+    return path
+
+
+@pytest.fixture(scope="session")
+def scenes(tmp_path_factory):
+    """A folder of labelled swatch scenes."""
+    return write_scenes(tmp_path_factory.mktemp("voc"), 48)
+
+
+@pytest.fixture(scope="session")
+def photos():
+    """Real photos that ship with scikit-image, by the class that each shows."""
+    folder = Path(pytest.importorskip("skimage").__file__).with_name("data")
+    files = {"person": "astronaut.png", "cat": "chelsea.png", "motorbike": "motorcycle_left.png"}
+    return {name: folder / file for name, file in files.items()}
+
+
+@pytest.fixture
+def standin(monkeypatch, tmp_path):
+    """Stand-ins for two GPUs and both TensorRTs. No rule may break, and nothing may leak."""
+    from tests.standin import cuda, tensorrt
+
+    device = cuda.Runtime()
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    monkeypatch.setitem(sys.modules, "cuda.bindings.runtime", device)
+    for name in ("tensorrt", "tensorrt_rtx"):
+        monkeypatch.setitem(sys.modules, name, tensorrt.module(device, rtx="rtx" in name))
+    library.cache_clear()
+    yield device
+    library.cache_clear()
+    assert device.violations == []
+    assert device.live == {}

@@ -1,0 +1,58 @@
+"""Importing optional packages: without their telemetry, and with the install command if absent."""
+
+import importlib
+import importlib.metadata
+import os
+import sys
+from contextlib import suppress
+from typing import Any
+
+from yolo_deploy.errors import YoloDeployError
+
+EXTRA_OF = {
+    "torch": "export",
+    "onnx": "export",
+    "onnxscript": "export",
+    "timm": "export",
+    "torchvision": "train",
+    "onnxruntime": "cpu",
+    "onnxruntime.quantization": "cpu",
+    "openvino": "openvino",
+    "tensorrt": "gpu",
+    "tensorrt_rtx": "rtx",
+    "cuda.bindings.runtime": "gpu",
+    "matplotlib.figure": "plot",
+}
+DISTRIBUTIONS = (
+    "torch", "onnxruntime", "onnxruntime-gpu", "openvino", "tensorrt", "tensorrt-rtx",
+    "cuda-bindings", "numpy", "pillow",
+)  # fmt: skip
+
+
+def silence_telemetry() -> None:
+    """ONNX Runtime and OpenVINO report usage unless this comes before their first import."""
+    os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+    os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+    # OpenVINO takes a stub when this import fails.
+    sys.modules.setdefault("openvino_telemetry", None)  # type: ignore[arg-type]
+
+
+def install_command(extra: str) -> str:
+    return f'pip install ".[{extra}]" in a checkout of yolo-deploy'
+
+
+def require(module: str) -> Any:
+    try:
+        return importlib.import_module(module)
+    except (ImportError, OSError) as error:
+        raise YoloDeployError(
+            f"cannot import {module} ({error}). Run {install_command(EXTRA_OF[module])}."
+        ) from error
+
+
+def versions() -> dict[str, str]:
+    found = {}
+    for name in DISTRIBUTIONS:
+        with suppress(importlib.metadata.PackageNotFoundError):
+            found[name] = importlib.metadata.version(name)
+    return found
