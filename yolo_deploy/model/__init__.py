@@ -1,0 +1,1 @@
+"""PyTorch: networks, checkpoints, and the Detector that becomes the graph."""
