@@ -1,0 +1,82 @@
+import importlib.util
+
+import pytest
+
+import yolo_deploy
+from yolo_deploy.artifacts import read_metadata
+from yolo_deploy.runtimes import open_vino
+from yolo_deploy.runtimes.backend import Settings
+from yolo_deploy.runtimes.onnx_runtime import OnnxRuntimeCudaBackend
+
+CPU = [
+    "torch",
+    "onnxruntime",
+    "onnxruntime-bound",
+    "openvino",
+    "openvino-staged",
+    "standin",
+    "standin-rtx",
+]
+GPU = ["torch-cuda", "torch-cuda-fp16", "onnxruntime-cuda", "tensorrt", "tensorrt-rtx"]
+
+
+class BoundOnCpu(OnnxRuntimeCudaBackend):
+    memory = "cpu"
+
+
+@pytest.fixture(params=CPU + [pytest.param(name, marks=pytest.mark.gpu) for name in GPU])
+def backend(request):
+    return request.param
+
+
+@pytest.fixture(scope="session")
+def built_engines():
+    return {}
+
+
+@pytest.fixture
+def open_runner(backend, request, monkeypatch, tmp_path, built_engines):
+    """Open a model on the backend, from its checkpoint's options or the ONNX file of a function."""
+    if backend.startswith("standin"):
+        request.getfixturevalue("standin")
+
+    def opener(checkpoint, options, exported):
+        if backend.startswith("torch"):
+            device = "cuda" if "cuda" in backend else "cpu"
+            precision = "fp16" if "fp16" in backend else None
+            return yolo_deploy.load(checkpoint, device=device, precision=precision, **options)
+        if "standin" in backend or "tensorrt" in backend:
+            return yolo_deploy.load(engine(exported))
+        graph = exported()
+        if backend == "onnxruntime-bound":
+            settings = Settings("cpu", "fp32", concurrency=2)
+            return yolo_deploy.Runner(BoundOnCpu(graph, read_metadata(graph), settings))
+        if backend == "openvino-staged":
+            # Without BF16 instructions OpenVINO stays in FP32, which still tests the stages.
+            monkeypatch.setattr(open_vino, "has_bf16", lambda: True)
+            return yolo_deploy.load(graph, runtime="openvino", precision="bf16")
+        if backend == "onnxruntime-cuda":
+            if (
+                "CUDAExecutionProvider"
+                not in pytest.importorskip("onnxruntime").get_available_providers()
+            ):
+                pytest.skip("no onnxruntime-gpu")
+            return yolo_deploy.load(graph, runtime="onnxruntime", device="cuda")
+        return yolo_deploy.load(graph, runtime=backend, device="cpu")
+
+    def engine(exported):
+        builder = "tensorrt-rtx" if backend.endswith("rtx") else "tensorrt"
+        if backend in GPU and not importlib.util.find_spec(builder.replace("-", "_")):
+            pytest.skip(f"no {builder}")
+        if (key := (backend, exported())) not in built_engines:
+            path = tmp_path / f"{len(built_engines)}.engine"
+            built_engines[key] = (
+                path,
+                yolo_deploy.export.to_engine(exported(), path, builder=builder),
+            )
+        path, metadata = built_engines[key]
+        if not metadata.parity:
+            pytest.skip(f"{builder} does not run on this GPU")
+        return path
+
+    return opener

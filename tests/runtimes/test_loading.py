@@ -1,0 +1,135 @@
+import os
+import pickle
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+
+import yolo_deploy
+from tests import swatches
+from tests.swatches import assert_scene, scene
+from yolo_deploy import YoloDeployError
+from yolo_deploy.measure.footprint import memory_mb
+from yolo_deploy.model.checkpoint import from_module
+from yolo_deploy.runtimes.health import gpu_names
+from yolo_deploy.runtimes.loading import run_checkpoint
+from yolo_deploy.runtimes.open_vino import has_bf16
+
+no_gpu = pytest.mark.skipif(bool(gpu_names()), reason="needs a machine without a GPU")
+
+
+@no_gpu
+def test_the_default_is_what_works(swatch_onnx):
+    with yolo_deploy.load(swatch_onnx) as runner:
+        assert (runner.runtime, runner.device, runner.precision) == ("onnxruntime", "cpu", "fp32")
+
+
+@no_gpu
+def test_cuda_never_becomes_the_cpu(swatch_onnx):
+    for model in (swatch_onnx, yolo_deploy.BUNDLED):
+        with pytest.raises(YoloDeployError, match="CUDA"):
+            yolo_deploy.load(model, device="cuda")
+
+
+def test_bf16_is_real_or_refused(swatch_onnx):
+    if has_bf16():
+        assert yolo_deploy.load(swatch_onnx, precision="bf16").runtime == "openvino"
+    else:
+        with pytest.raises(YoloDeployError, match="bf16 needs a CPU"):
+            yolo_deploy.load(swatch_onnx, precision="bf16")
+
+
+@pytest.mark.parametrize(
+    ("asked", "message"),
+    [
+        ({"runtime": "tensorrt"}, "tensorrt runs an .engine"),
+        ({"runtime": "torch"}, "torch runs a checkpoint"),
+        ({"runtime": "tflite"}, "runtime must be"),
+        ({"runtime": "openvino", "device": "cuda"}, "on the CPU"),
+        ({"device": "gpu"}, "device must be"),
+        ({"precision": "fp16"}, "not fp16"),
+        ({"threads": 0}, "threads"),
+        ({"concurrency": 0}, "concurrency"),
+        ({"dialect": "darknet"}, "its own spec"),
+    ],
+)
+def test_what_cannot_be_had_is_an_error(swatch_onnx, asked, message):
+    with pytest.raises(YoloDeployError, match=message):
+        yolo_deploy.load(swatch_onnx, **asked)
+
+
+@pytest.mark.parametrize("value", [float("nan"), -0.1, 1.5, float("inf"), "0.5"])
+@pytest.mark.parametrize("name", ["conf", "iou"])
+def test_bad_thresholds_are_refused(swatch_onnx, name, value):
+    with yolo_deploy.load(swatch_onnx) as runner, pytest.raises(YoloDeployError, match=name):
+        runner.predict(scene(0), **{name: value})
+
+
+def test_an_output_that_is_not_finite_is_an_error():
+    module = swatches.Swatches()
+    with torch.no_grad():
+        module.head.bias[0] = torch.inf
+    runner = run_checkpoint(from_module(module, swatches.OPTIONS))
+    with pytest.raises(YoloDeployError, match="not finite"):
+        runner.predict(scene(0))
+
+
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_a_runner_stays_in_its_process(swatch_onnx):
+    with yolo_deploy.load(swatch_onnx) as runner:
+        if not (child := os.fork()):
+            try:
+                runner.predict(scene(0))
+            except YoloDeployError as error:
+                runner.close()
+                os._exit("fork" not in str(error))
+            finally:
+                os._exit(1)
+        assert os.waitpid(child, 0)[1] == 0
+        with pytest.raises(YoloDeployError, match="each process"):
+            pickle.dumps(runner)
+        assert_scene(runner.predict(scene(0)), 0)
+
+
+def test_closing_under_load_gives_each_caller_a_result_or_the_error(swatch_onnx):
+    runner = yolo_deploy.load(swatch_onnx)
+
+    def work(seed):
+        if seed == 100:
+            runner.close()
+        try:
+            return assert_scene(runner.predict(scene(seed)), seed)
+        except YoloDeployError as error:
+            return str(error)
+
+    with ThreadPoolExecutor(8) as pool:
+        assert set(pool.map(work, range(200))) == {None, "this Runner is closed"}
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_memory_is_returned(bundled_onnx, swatch_onnx):
+    closed = []
+    for count in range(55):
+        with yolo_deploy.load(bundled_onnx) as runner:
+            closed.append(runner)
+        if count == 5:
+            before = memory_mb()
+    assert memory_mb() - before < 40  # a leak would be 50 times the model's 7 MB
+    with yolo_deploy.load(swatch_onnx) as runner:
+        before, image = memory_mb(), scene(2)
+        for _ in range(10_000):
+            runner.predict(image)
+        assert memory_mb() - before < 3
+
+
+@pytest.mark.parametrize("runtime", ["onnxruntime", "openvino"])
+def test_running_an_artifact_does_not_import_pytorch(swatch_onnx, runtime):
+    program = f"""
+import sys, numpy, yolo_deploy, yolo_deploy.cli.app
+assert not {{"torch", "onnx", "onnxruntime", "openvino", "cv2"}} & set(sys.modules)
+yolo_deploy.load(sys.argv[1], runtime="{runtime}").predict(numpy.zeros((9, 9), "uint8"))
+assert "torch" not in sys.modules
+"""
+    subprocess.run([sys.executable, "-c", program, swatch_onnx], check=True)

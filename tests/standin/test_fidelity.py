@@ -1,0 +1,65 @@
+"""The stand-ins hold only what the product uses, so this checks each of those names and
+signatures against the real modules."""
+
+import inspect
+import re
+
+import pytest
+import tensorrt_lean
+import tensorrt_rtx
+from cuda.bindings import runtime
+
+from tests.standin import cuda, tensorrt
+
+RUNNING = ["Runtime", "ICudaEngine", "IExecutionContext"]
+BUILDING = ["Builder", "IBuilderConfig", "IOptimizationProfile", "ITimingCache", "OnnxParser"]
+RTX_ONLY = {"is_stream_capturable", "create_runtime_config"}
+
+
+def members(owner):
+    return {name: value for name, value in vars(owner).items() if not name.startswith("_")}
+
+
+@pytest.mark.parametrize(
+    ("library", "name"),
+    [(tensorrt_lean, name) for name in RUNNING]
+    + [(tensorrt_rtx, name) for name in [*RUNNING, *BUILDING, "IRuntimeConfig"]],
+)
+def test_tensorrt_classes(library, name):
+    for member, value in members(getattr(tensorrt, name)).items():
+        if library is tensorrt_lean and member in RTX_ONLY:
+            continue
+        real = getattr(getattr(library, name), member)
+        if inspect.isfunction(value):
+            overloads = re.findall(rf"{member}\((self.*)\) ->", real.__doc__)
+            signatures = [re.findall(r"(?:^|, )(\w+): ", overload) for overload in overloads]
+            assert list(inspect.signature(value).parameters) in signatures
+
+
+def test_tensorrt_enums():
+    ours = tensorrt.module(None, rtx=True)
+    for name in (
+        "BuilderFlag",
+        "NetworkDefinitionCreationFlag",
+        "DynamicShapesKernelSpecializationStrategy",
+    ):
+        assert set(getattr(ours, name).__members__) <= set(getattr(tensorrt_rtx, name).__members__)
+    for library in (tensorrt_lean, tensorrt_rtx):
+        levels = [getattr(library.ILogger.Severity, level.name) for level in ours.ILogger.Severity]
+        assert levels == sorted(levels, key=int)
+
+
+@pytest.mark.parametrize("name", [name for name in vars(cuda.Runtime) if name.startswith("cuda")])
+def test_cuda_names(name):
+    ours, real = getattr(cuda.Runtime(), name), getattr(runtime, name)
+    if inspect.ismethod(ours):
+        assert list(inspect.signature(ours).parameters) == list(inspect.signature(real).parameters)
+    elif inspect.isclass(ours):
+        assert all(hasattr(real, member) for member in ours.__members__)
+    else:
+        assert ours == real
+
+
+def test_cuda_device_properties():
+    assert all(hasattr(runtime.cudaDeviceProp, name) for name in ("name", "major", "minor"))
+    assert isinstance(runtime.cudaDeviceProp().name, bytes)

@@ -1,0 +1,1 @@
+"""The Runner, and one small backend for each runtime."""
