@@ -1,0 +1,1 @@
+"""Parity, accuracy and latency. These see a Runner's stages and outputs, and no backend."""

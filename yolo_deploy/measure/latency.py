@@ -1,0 +1,93 @@
+"""How long a caller waits, from arrays in host memory to `Detections`."""
+
+import itertools
+import time
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from yolo_deploy.resize import Pixels
+from yolo_deploy.runtimes.runner import Runner
+
+STAGES = ("prepare", "infer", "finish")
+WARM_UP_ROUNDS = 2
+MIN_ROUNDS = 10
+STAGE_EVERY = 5  # rounds
+TURN_SECONDS = 0.02  # fast models make several calls a turn, as they do in an application
+
+
+@dataclass
+class Case:
+    """One runner at one batch size and number of callers, with what was measured of it."""
+
+    runner: Runner
+    images: Sequence[Pixels]
+    batch: int = 1
+    callers: int = 1
+    latencies: list[float] = field(default_factory=list)
+    elapsed: float = 0.0
+    stage_seconds: list[float] = field(default_factory=lambda: [0.0] * len(STAGES))
+
+    def percentile_ms(self, percent: float) -> float:
+        return 1000 * float(np.percentile(self.latencies, percent))
+
+    @property
+    def images_per_second(self) -> float:
+        return len(self.latencies) * self.batch / self.elapsed
+
+    @property
+    def stage_shares(self) -> dict[str, float]:
+        total = sum(self.stage_seconds)
+        return {name: part / total for name, part in zip(STAGES, self.stage_seconds, strict=True)}
+
+    def take_turn(self, pool: ThreadPoolExecutor) -> None:
+        start = time.perf_counter()
+        deadlines = [start + TURN_SECONDS * self.callers] * self.callers
+        turns = (map if self.callers == 1 else pool.map)(self._call_until, deadlines)
+        self.latencies += list(itertools.chain(*turns))
+        self.elapsed += time.perf_counter() - start
+
+    def time_stages(self) -> None:
+        """Apart from the timed calls, so that those stay exactly what an application makes."""
+        runner, images = self.runner, self._batch(0)[: self.runner.metadata.max_batch]
+        marks = [time.perf_counter()]
+        prepared = [runner.prepare(image) for image in images]
+        marks.append(time.perf_counter())
+        outputs = runner.infer([image.pixels for image in prepared], runner.thresholds())
+        marks.append(time.perf_counter())
+        for index, image in enumerate(prepared):
+            runner.finish(outputs, index, image.original)
+        marks.append(time.perf_counter())
+        self.stage_seconds = (self.stage_seconds + np.diff(marks)).tolist()
+
+    def _call_until(self, deadline: float) -> list[float]:
+        latencies: list[float] = []
+        while not latencies or time.perf_counter() < deadline:
+            images = self._batch(len(self.latencies) + len(latencies))
+            start = time.perf_counter()
+            self.runner.predict_batch(images)
+            latencies.append(time.perf_counter() - start)
+        return latencies
+
+    def _batch(self, first: int) -> list[Pixels]:
+        return [self.images[(first + offset) % len(self.images)] for offset in range(self.batch)]
+
+
+def measure(cases: Sequence[Case], seconds: float, on_round: Callable[[float], None]) -> None:
+    """Time the cases in turns, so that heat and other load fall on all alike."""
+    with ThreadPoolExecutor(max(case.callers for case in cases)) as pool:
+        for case in cases:
+            for _ in range(WARM_UP_ROUNDS):
+                case.take_turn(pool)
+            case.latencies, case.elapsed = [], 0.0
+        start, rounds, done = time.perf_counter(), 0, 0.0
+        while done < 1:
+            for case in cases:
+                case.take_turn(pool)
+                if rounds % STAGE_EVERY == 0:
+                    case.time_stages()
+            rounds += 1
+            done = min(rounds / MIN_ROUNDS, (time.perf_counter() - start) / max(seconds, 1e-9), 1)
+            on_round(done)
