@@ -1,0 +1,73 @@
+"""Loading, saving and finding one's way in an exported graph."""
+
+from collections.abc import Sequence
+from fnmatch import fnmatchcase
+from pathlib import Path
+
+import onnx
+
+from yolo_deploy.errors import YoloDeployError, explained, listed
+from yolo_deploy.metadata import KEY, Metadata, to_json
+from yolo_deploy.tensors import IMAGES, NETWORK_PREFIX, RESIZED
+
+ONE_FILE_BYTES = 2_000_000_000  # protobuf cannot hold more than 2 GiB
+
+
+def load(path: Path) -> onnx.ModelProto:
+    """The graph, without its metadata."""
+    with explained(f"cannot load {path}", Exception):
+        model = onnx.load(path, format="protobuf")
+    others = [entry for entry in model.metadata_props if entry.key != KEY]
+    model.ClearField("metadata_props")
+    model.metadata_props.extend(others)
+    return model
+
+
+def save(model: onnx.ModelProto, path: Path) -> None:
+    """Past 2 GB the weights go to `NAME.data`."""
+    if sum(len(weight.raw_data) for weight in model.graph.initializer) < ONE_FILE_BYTES:
+        onnx.save(model, path, format="protobuf")
+    else:
+        onnx.save(model, path, "protobuf", save_as_external_data=True, location=f"{path.name}.data")
+        onnx.load_external_data_for_model(model, str(path.parent))  # saving took them out
+
+
+def stamp(path: Path, metadata: Metadata) -> None:
+    """Add the metadata to a saved graph. Protobuf merges what is appended, so no rewrite is due."""
+    entry = onnx.StringStringEntryProto(key=KEY, value=to_json(metadata))
+    with path.open("ab") as file:
+        file.write(onnx.ModelProto(metadata_props=[entry]).SerializeToString())
+
+
+def layers(model: onnx.ModelProto) -> dict[str, onnx.NodeProto]:
+    """The network's nodes in running order, by names such as `features.0/Conv`."""
+    return {
+        node.name.removeprefix(NETWORK_PREFIX): node
+        for node in model.graph.node
+        if node.name.startswith(NETWORK_PREFIX)
+    }
+
+
+def select(model: onnx.ModelProto, patterns: Sequence[str]) -> set[str]:
+    """The layers that these globs name, or that lie in a module that they name."""
+    names, chosen = list(layers(model)), set()
+    for pattern in patterns:
+        forms = (pattern, f"{pattern}.*", f"{pattern}/*")
+        if not (found := {name for name in names if any(fnmatchcase(name, f) for f in forms)}):
+            raise YoloDeployError(f"--keep-fp32 {pattern!r} matches none of {listed(names)}")
+        chosen |= found
+    return chosen
+
+
+def element_types(model: onnx.ModelProto) -> dict[str, int]:
+    graph = model.graph
+    values = (*graph.input, *graph.value_info, *graph.output)
+    types = {value.name: value.type.tensor_type.elem_type for value in values}
+    return types | {weight.name: weight.data_type for weight in graph.initializer}
+
+
+def resize_stage(model: onnx.ModelProto) -> bytes:
+    """The front of a source-size graph, as a model of its own."""
+    part = onnx.utils.Extractor(model).extract_model([IMAGES], [RESIZED])
+    serialised: bytes = part.SerializeToString()
+    return serialised
