@@ -1,0 +1,48 @@
+"""Where training starts from, and how fast each part of the network may learn."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from yolo_deploy.model.trained import BackboneYolo
+from yolo_deploy.spec import Spec
+
+BACKBONE_RATE = 0.08  # of the head's: at the full rate a backbone forgets what it knew
+FROZEN_STRIDE = 8
+EMPTY_LOGIT = -3.0
+
+
+def parameter_groups(network: nn.Module, spec: Spec, *, pretrained: bool) -> list[dict[str, Any]]:
+    """For the optimiser. A group's `share` multiplies the learning rate."""
+    if not (pretrained and isinstance(network, BackboneYolo)):
+        return [{"params": list(network.parameters()), "share": 1.0}]
+    _freeze_early_layers(network.body, spec)
+    tuned = [weight for weight in network.body.parameters() if weight.requires_grad]
+    return [
+        {"params": tuned, "share": BACKBONE_RATE},
+        {"params": list(network.head.parameters()), "share": 1.0},
+    ]
+
+
+@torch.no_grad()
+def start_empty(network: nn.Module, spec: Spec) -> None:
+    """Begin by finding nothing, which is right for most boxes."""
+    *_, last = (layer for layer in network.modules() if isinstance(layer, nn.Conv2d | nn.Linear))
+    assert last.bias is not None
+    last.weight.mul_(0.1)
+    last.bias.zero_().view(-1, spec.cell_width)[:, 4 : 5 * spec.dialect.boxes : 5] = EMPTY_LOGIT
+
+
+@torch.no_grad()
+def _freeze_early_layers(body: nn.Module, spec: Spec) -> None:
+    """The layers with large feature maps take much of the time, and have little to learn."""
+
+    def freeze_if_large(layer: nn.Module, inputs: object, output: Tensor) -> None:
+        layer.requires_grad_(output.shape[-1] * FROZEN_STRIDE < spec.size.width)
+
+    layers = (layer for layer in body.modules() if isinstance(layer, nn.Conv2d | nn.BatchNorm2d))
+    hooks = [layer.register_forward_hook(freeze_if_large) for layer in layers]
+    body.eval()(torch.zeros(1, 3, *spec.size))
+    for hook in hooks:
+        hook.remove()

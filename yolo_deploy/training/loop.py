@@ -1,0 +1,171 @@
+"""The training loop: seeded, in mixed precision, and resumable after each epoch."""
+
+import hashlib
+import logging
+import math
+import os
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import msgspec
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.utils.data import DataLoader
+
+from yolo_deploy import reference
+from yolo_deploy.errors import YoloDeployError, explained
+from yolo_deploy.files import require_writable, staged
+from yolo_deploy.images import read_picture
+from yolo_deploy.measure.accuracy import EVAL_CONF, evaluate
+from yolo_deploy.model import trained
+from yolo_deploy.model.preprocess import Normalise
+from yolo_deploy.resize import resize
+from yolo_deploy.training.data import Examples
+from yolo_deploy.training.finetune import parameter_groups, start_empty
+from yolo_deploy.training.loss import yolo_loss
+from yolo_deploy.voc import Sample
+
+log = logging.getLogger(__name__)
+
+WARM_UP = 0.04  # of all steps
+WEIGHT_DECAY = 0.05
+MAX_GRADIENT_NORM = 10.0
+
+
+class Recipe(msgspec.Struct, frozen=True, kw_only=True):
+    epochs: int
+    batch: int
+    lr: float
+    seed: int = 0
+    pretrained: bool = True
+    augment: bool = True
+
+
+class Epoch(NamedTuple):
+    number: int
+    loss: float
+    map_11point: float
+
+
+def train(
+    blueprint: trained.Blueprint,
+    recipe: Recipe,
+    samples: Sequence[Sample],
+    watched: Sequence[Sample],
+    output: Path,
+    device: torch.device,
+    on_step: Callable[[int, int], None] = lambda done, total: None,
+) -> Iterator[Epoch]:
+    """Train on `samples`, yield each epoch's loss and mAP on `watched`, and write `output`.
+
+    The weights written are the last epoch's: `watched` chooses nothing.
+    """
+    require_writable(output)
+    for sample in [*samples, *watched]:  # a bad file should not wait to be drawn
+        sample.class_ids(blueprint.spec.names)
+        read_picture(sample.image)
+    state_file = output.with_name(output.name + ".resume")
+    labels = [(sample.image.name, sample.labels, sample.boxes.tolist()) for sample in samples]
+    settings = msgspec.json.encode([blueprint.backbone, blueprint.spec, recipe, labels])
+    run = hashlib.sha256(settings).hexdigest()
+
+    trainer = Trainer(blueprint, recipe, samples, device, resuming=state_file.exists())
+    done = trainer.restore(state_file, run) if state_file.exists() else 0
+    for number in range(done + 1, recipe.epochs + 1):
+        loss = trainer.run_epoch(number, on_step)
+        trainer.store(state_file, run, number)
+        found = map(trainer.detect, watched)
+        yield Epoch(number, loss, evaluate(watched, blueprint.spec.names, found).map_11point)
+    trained.save(trainer.network, blueprint, output)
+    state_file.unlink()
+
+
+class Trainer:
+    def __init__(
+        self,
+        blueprint: trained.Blueprint,
+        recipe: Recipe,
+        samples: Sequence[Sample],
+        device: torch.device,
+        *,
+        resuming: bool,
+    ) -> None:
+        torch.manual_seed(recipe.seed)
+        self.spec, self.recipe, self.device = blueprint.spec, recipe, device
+        self.network = blueprint.build(pretrained=recipe.pretrained and not resuming)
+        start_empty(self.network, self.spec)
+        groups = parameter_groups(self.network, self.spec, pretrained=recipe.pretrained)
+        self.network.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
+        self.normalise = Normalise(self.spec.dialect).to(device)
+        self.optimizer = torch.optim.AdamW(groups, recipe.lr, weight_decay=WEIGHT_DECAY)
+        self.scaler = torch.GradScaler(device.type, enabled=device.type == "cuda")
+        self.batches = DataLoader(
+            Examples(samples, self.spec, augment=recipe.augment),
+            min(recipe.batch, len(samples)),
+            shuffle=True,
+            drop_last=True,
+            num_workers=min(8, os.cpu_count() or 1) if device.type == "cuda" else 0,
+        )
+
+    def run_epoch(self, number: int, on_step: Callable[[int, int], None]) -> float:
+        # A seed for each epoch makes a resumed run equal an unbroken one.
+        torch.manual_seed(self.recipe.seed * 100_003 + number)
+        self.network.train()
+        steps = len(self.batches) * self.recipe.epochs
+        losses = []
+        for step, (images, target) in enumerate(self.batches, len(self.batches) * (number - 1)):
+            warming = min((step + 1) / (WARM_UP * steps), 1)
+            cooling = (1 + math.cos(math.pi * step / steps)) / 2
+            for group in self.optimizer.param_groups:
+                group["lr"] = self.recipe.lr * group["share"] * warming * cooling
+            losses.append(self._step(images.to(self.device), target.to(self.device)))
+            on_step(step + 1, steps)
+        loss = float(torch.stack(losses).mean())
+        if not math.isfinite(loss):
+            raise YoloDeployError(f"the loss was not finite in epoch {number}; lower --lr")
+        return loss
+
+    def _step(self, images: Tensor, target: Tensor) -> Tensor:
+        # A CPU without BF16 instructions would emulate them, far more slowly than FP32.
+        mixed = self.device.type == "cuda" or torch.cpu._is_avx512_bf16_supported()
+        with torch.autocast(self.device.type, enabled=mixed):
+            output = self.network(self.normalise(images))
+        cells = output.float().reshape(*target.shape[:3], -1)
+        boxes, classes = cells.tensor_split([5 * self.spec.dialect.boxes], dim=-1)
+        loss = yolo_loss(boxes.sigmoid().unflatten(-1, (-1, 5)), classes, target)
+        self.optimizer.zero_grad()
+        torch.autograd.backward(self.scaler.scale(loss))
+        self.scaler.unscale_(self.optimizer)
+        nn.utils.clip_grad_norm_(self.network.parameters(), MAX_GRADIENT_NORM)
+        self.scaler.step(self.optimizer)
+        self.scaler.update()
+        return loss.detach()
+
+    @torch.no_grad()
+    def detect(self, sample: Sample) -> reference.Found:
+        picture, dialect = read_picture(sample.image), self.spec.dialect
+        pixels = torch.tensor(resize(picture, self.spec.size, dialect.resize), device=self.device)
+        output = self.network.eval()(self.normalise(pixels[None])).cpu().numpy()
+        found = reference.detect(output, self.spec, EVAL_CONF, dialect.iou)
+        return found._replace(boxes=found.boxes * np.tile(picture.size, 2))
+
+    def _parts(self) -> dict[str, Any]:
+        return {"network": self.network, "optimizer": self.optimizer, "scaler": self.scaler}
+
+    def store(self, path: Path, run: str, epoch: int) -> None:
+        state = {name: part.state_dict() for name, part in self._parts().items()}
+        with staged(path) as scratch, explained(f"cannot write {path}", RuntimeError):
+            torch.save(state | {"run": run, "epoch": epoch}, scratch)
+
+    def restore(self, path: Path, run: str) -> int:
+        """Return the number of epochs that are done."""
+        with explained(f"cannot resume from {path}; delete it to start again", Exception):
+            state = torch.load(path, map_location="cpu", weights_only=True)
+            if state["run"] != run:
+                raise ValueError("it is from a run with other data or settings")
+            for name, part in self._parts().items():
+                part.load_state_dict(state[name])
+        log.info("Resuming after epoch %d", state["epoch"])
+        return int(state["epoch"])
