@@ -1,0 +1,1 @@
+"""The `yolo-deploy` command. One file a command: parse, call, print."""

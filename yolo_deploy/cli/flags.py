@@ -1,0 +1,111 @@
+"""The flags that several commands share."""
+
+import ast
+import functools
+import inspect
+import re
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Annotated, Any
+
+from typer import Option
+
+from yolo_deploy.errors import YoloDeployError
+from yolo_deploy.options import CheckpointOptions, is_checkpoint
+
+Json = Annotated[bool, Option("--json", help="Print JSON alone.")]
+Runtime = Annotated[
+    str | None, Option(help="torch, onnxruntime, openvino or tensorrt. [default: the fastest]")
+]
+Device = Annotated[str | None, Option(help="cpu, cuda or cuda:N. [default: the fastest]")]
+RunPrecision = Annotated[
+    str | None,
+    Option(help="bf16 in openvino, or fp16 for a checkpoint on CUDA. [default: the model's own]"),
+]
+Threads = Annotated[int | None, Option(min=1, help="CPU threads for inference.")]
+Images = Annotated[
+    Path | None, Option(help="An image, a folder or a glob. [default: generated images]")
+]
+Tolerance = Annotated[float, Option(help="Scales the gate's tolerances.")]
+Data = Annotated[Path, Option(metavar="VOC_DIR", help="A folder in PASCAL VOC layout.")]
+Split = Annotated[str, Option(help="A list in ImageSets/Main, if the folder has any.")]
+Plot = Annotated[Path | None, Option(metavar="FILE.png", help="Also draw a chart.")]
+
+
+def _checkpoint_options(
+    model: Annotated[
+        str | None,
+        Option(
+            "--model", metavar="FILE.py:NAME", help="The class or function that builds the network."
+        ),
+    ] = None,
+    model_arg: Annotated[
+        list[str] | None, Option(metavar="KEY=VALUE", help="An argument for --model; repeatable.")
+    ] = None,
+    dialect: Annotated[
+        str | None, Option(metavar="NAME|FILE.toml", help="How to feed and decode the network.")
+    ] = None,
+    names: Annotated[
+        str | None, Option(metavar="voc|FILE", help="Class names, one a line.")
+    ] = None,
+    imgsz: Annotated[
+        int | None, Option(min=1, help="The network's input size. [default: 448]")
+    ] = None,
+    cfg: Annotated[Path | None, Option(help="The .cfg of Darknet weights.")] = None,
+) -> CheckpointOptions:
+    arguments = dict(map(_key_and_value, model_arg)) if model_arg else None
+    return CheckpointOptions(
+        model=model, model_args=arguments, dialect=dialect, names=names, imgsz=imgsz, cfg=cfg
+    )
+
+
+def takes_checkpoint(command: Callable[..., None]) -> Callable[..., None]:
+    """Give a command the flags that describe a checkpoint, gathered in its `options` parameter."""
+    shared = inspect.signature(_checkpoint_options).parameters
+    own = [p for p in inspect.signature(command).parameters.values() if p.name != "options"]
+
+    @functools.wraps(command)
+    def wrapper(**given: Any) -> None:
+        options = _checkpoint_options(**{name: given.pop(name) for name in shared})
+        command(options=options, **given)
+
+    parameters = [*own, *shared.values()]
+    wrapper.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+    wrapper.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+    return wrapper
+
+
+def options_for(path: Path, among: Sequence[Path], options: CheckpointOptions) -> CheckpointOptions:
+    """The options describe a command's checkpoints. If it has none, they are a mistake."""
+    if any(options.values()) and not any(map(is_checkpoint, among)):
+        given = (f"--{name}".replace("_args", "-arg") for name, value in options.items() if value)
+        raise YoloDeployError(f"{path} carries its own spec, so it takes no {', '.join(given)}")
+    return options if is_checkpoint(path) else {}
+
+
+def split_commas(values: Sequence[str] | None) -> list[str]:
+    """A flag may be repeated, or hold a list."""
+    return list(dict.fromkeys(part.strip() for value in values or [] for part in value.split(",")))
+
+
+def parse_counts(flag: str, values: Sequence[str] | None) -> list[int]:
+    parts = split_commas(values) or ["1"]
+    if not all(part.isdecimal() and int(part) for part in parts):
+        raise YoloDeployError(f"{flag} takes whole numbers from 1, as in {flag} 1,4,8")
+    return [int(part) for part in parts]
+
+
+def parse_size(text: str) -> tuple[int, int]:
+    if not (match := re.fullmatch(r"\s*(\d+)\s*[xX\u00d7]\s*(\d+)\s*", text)):
+        raise YoloDeployError(f"--source-size takes WIDTHxHEIGHT, such as 1920x1080, not {text!r}")
+    return int(match[1]), int(match[2])
+
+
+def _key_and_value(argument: str) -> tuple[str, object]:
+    key, equals, text = argument.partition("=")
+    if not equals or not key.strip().isidentifier():
+        raise YoloDeployError(f"--model-arg takes KEY=VALUE, not {argument!r}")
+    try:
+        return key.strip(), ast.literal_eval(text)
+    except (ValueError, SyntaxError):
+        return key.strip(), text

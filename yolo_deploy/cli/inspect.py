@@ -1,0 +1,72 @@
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+from yolo_deploy.artifacts import read_metadata
+from yolo_deploy.cli import flags
+from yolo_deploy.cli.console import describe_parity, show, show_json
+from yolo_deploy.dialects import to_toml
+from yolo_deploy.errors import YoloDeployError
+from yolo_deploy.extras import require
+from yolo_deploy.metadata import Metadata
+from yolo_deploy.options import CheckpointOptions, is_checkpoint, is_onnx
+from yolo_deploy.runtimes.loading import read_checkpoint, verify_advice
+from yolo_deploy.tensors import input_types, output_types
+
+
+@flags.takes_checkpoint
+def inspect(
+    options: CheckpointOptions,
+    path: Annotated[Path, Argument(metavar="MODEL", help="An artifact or a checkpoint.")],
+    toml: Annotated[bool, Option("--toml", help="Print the spec as a dialect file.")] = False,
+    layers: Annotated[bool, Option("--layers", help="List the names for --keep-fp32.")] = False,
+    json: flags.Json = False,
+) -> None:
+    """Show a model's spec, tensors and parity record."""
+    options = flags.options_for(path, [path], options)
+    if is_checkpoint(path):
+        metadata = Metadata(spec=read_checkpoint(path, options).spec)
+    else:
+        metadata = read_metadata(path)
+    if layers:
+        show("\n".join(_layers(path)))
+    elif toml:
+        show(to_toml(metadata.spec).rstrip())
+    elif json:
+        show_json(metadata)
+    else:
+        for label, value in _facts(path, metadata).items():
+            show(f"{label:<11}" + value.replace("\n  ", "\n").replace("\n", "\n" + " " * 11))
+
+
+def _layers(path: Path) -> list[str]:
+    if not is_onnx(path):
+        raise YoloDeployError("--layers needs an .onnx file")
+    require("onnx")
+    from yolo_deploy.export import onnx_graph
+
+    return list(onnx_graph.layers(onnx_graph.load(path)))
+
+
+def _facts(path: Path, metadata: Metadata) -> dict[str, str]:
+    facts = {"spec": str(metadata.spec), "classes": ", ".join(metadata.spec.names)}
+    if is_checkpoint(path):
+        return facts
+    facts["precision"] = metadata.precision
+    facts["batch"] = f"1 to {metadata.max_batch}"
+    for label, types in (("inputs", input_types(metadata)), ("outputs", output_types(metadata))):
+        facts[label] = "\n".join(
+            f"{name}: {dtype} [N, {', '.join(map(str, shape))}]"
+            for name, (dtype, shape) in types.items()
+        )
+    if metadata.fixed_thresholds:
+        facts["fixed"] = "conf {}, iou {}".format(*metadata.fixed_thresholds)
+    if engine := metadata.engine:
+        facts["builder"] = (
+            f"{engine.builder} {engine.builder_version}, {engine.gpu or 'any RTX GPU'}"
+        )
+    parity = metadata.parity
+    facts["parity"] = describe_parity(parity) if parity else f"unverified. {verify_advice(path)}"
+    facts["producer"] = f"{metadata.producer}, format {metadata.format_version}"
+    return facts
