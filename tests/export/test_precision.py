@@ -3,11 +3,13 @@ import shlex
 import numpy as np
 import onnx
 import pytest
+import torch
 from onnx import TensorProto
 from PIL import Image
+from torch import nn
 
 import yolo_deploy
-from tests.swatches import assert_scene, scene
+from tests.swatches import OPTIONS, Swatches, assert_scene, scene
 
 
 def types_by_stage(path):
@@ -84,3 +86,21 @@ def test_int8_is_not_passed_on_images_that_show_nothing(cli, swatch_onnx, tmp_pa
     Image.new("RGB", (32, 32), (3, 2, 1)).save(dark := tmp_path / "dark.png")
     flags = "--precision", "int8", "--images", dark
     cli("export", swatch_onnx, "-o", tmp_path / "m.onnx", *flags, fails="cannot be judged")
+
+
+def test_int8_leaves_in_float_the_layer_that_it_would_ruin(scenes, tmp_path):
+    torch.manual_seed(0)
+    module = Swatches()
+    layers = [nn.Conv2d(3, 3, 1, bias=False) for _ in range(8)]
+    for layer in layers:
+        layer.weight.data = (torch.eye(3) + torch.rand(3, 3) / 50)[..., None, None]
+    # One layer makes a channel tiny, and the next restores it with weights that dwarf its others.
+    layers[3].weight.data[0] /= 300
+    layers[4].weight.data[:, 0] *= 300
+    layers[4].weight.data[1:, 0] = 200
+    module.middle = nn.Sequential(*(part for layer in layers for part in (layer, nn.ReLU())))
+    options = OPTIONS | {"precision": "int8", "images": scenes, "tolerance": 7}
+    yolo_deploy.export.to_onnx(module, tmp_path / "m.onnx", **options)
+    stored = onnx.load(tmp_path / "m.onnx").graph.initializer
+    floats = {w.name for w in stored if w.data_type == TensorProto.FLOAT and len(w.dims) == 4}
+    assert floats == {f"network:module.{layer}.weight" for layer in ("body.0", "middle.8", "head")}

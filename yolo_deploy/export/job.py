@@ -203,7 +203,7 @@ def _lower(
     pixels = (graph_input(image, metadata) for image in images)
     if metadata.precision == "int8":
         log.info("Calibrating INT8 on %d images", len(images))
-        return quantize.to_int8(model, keep, pixels, work, tensorrt=tensorrt)
+        return quantize.to_int8(model, keep, list(pixels), work, tensorrt=tensorrt)
     if has_ort:
         overflow.check_range(model, keep, pixels, work)
     half.to_fp16(model, keep)

@@ -3,12 +3,16 @@
 from collections.abc import Sequence
 from fnmatch import fnmatchcase
 from pathlib import Path
+from typing import Any
 
+import numpy as np
 import onnx
+from numpy.typing import NDArray
 
 from yolo_deploy.errors import YoloDeployError, explained, listed
 from yolo_deploy.metadata import KEY, Metadata, to_json
-from yolo_deploy.tensors import IMAGES, NETWORK_PREFIX, RESIZED
+from yolo_deploy.resize import Pixels
+from yolo_deploy.tensors import IMAGES, NETWORK_PREFIX, RESIZED, THRESHOLDS
 
 ONE_FILE_BYTES = 2_000_000_000  # protobuf cannot hold more than 2 GiB
 
@@ -64,6 +68,12 @@ def element_types(model: onnx.ModelProto) -> dict[str, int]:
     values = (*graph.input, *graph.value_info, *graph.output)
     types = {value.name: value.type.tensor_type.elem_type for value in values}
     return types | {weight.name: weight.data_type for weight in graph.initializer}
+
+
+def feed(model: onnx.ModelProto, images: Sequence[Pixels]) -> dict[str, NDArray[Any]]:
+    """Inputs for a run in which only the network matters."""
+    arrays = {IMAGES: np.stack(images), THRESHOLDS: np.ones((len(images), 2), np.float32)}
+    return {port.name: arrays[port.name] for port in model.graph.input}
 
 
 def resize_stage(model: onnx.ModelProto) -> bytes:

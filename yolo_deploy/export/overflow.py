@@ -17,7 +17,6 @@ from yolo_deploy.export import onnx_graph
 from yolo_deploy.export.half import STAY_FP32
 from yolo_deploy.resize import Pixels
 from yolo_deploy.runtimes.onnx_runtime import open_session
-from yolo_deploy.tensors import IMAGES, THRESHOLDS
 
 LIMIT = float(np.finfo(np.float16).max)
 
@@ -64,11 +63,8 @@ def _peaks(model: onnx.ModelProto, images: Iterable[Pixels], work: Path) -> dict
 
     session = open_session(probe)
     for image in images:
-        feed = {IMAGES: image[None], THRESHOLDS: np.ones((1, 2), np.float32)}
-        inputs = {port.name: feed[port.name] for port in graph.input}
-        for name, peak in zip(
-            watched, session.run([f"peak/{n}" for n in watched], inputs), strict=True
-        ):
+        found = session.run([f"peak/{name}" for name in watched], onnx_graph.feed(model, [image]))
+        for name, peak in zip(watched, found, strict=True):
             peaks[name] = max(peaks.get(name, 0), float(peak))
     probe.unlink()
     return peaks

@@ -1,71 +1,97 @@
 """INT8 through ONNX Runtime's quantizer, in the Q/DQ form that the target runs fast."""
 
 import logging
-from collections.abc import Iterable
+from collections.abc import Sequence
 from pathlib import Path
 from types import SimpleNamespace
 
-import numpy as np
 import onnx
 
 from yolo_deploy.errors import YoloDeployError, explained
 from yolo_deploy.export import onnx_graph
 from yolo_deploy.export.quiet import quiet
+from yolo_deploy.export.sensitivity import sensitive_layers
 from yolo_deploy.extras import require
 from yolo_deploy.resize import Pixels
-from yolo_deploy.tensors import IMAGES, NETWORK_PREFIX, THRESHOLDS
+from yolo_deploy.sources import spread
+from yolo_deploy.tensors import NETWORK_PREFIX
 
 log = logging.getLogger(__name__)
 
 WEIGHTED = ["Conv", "Gemm", "MatMul"]
+SENSITIVITY_IMAGES = 4
+CALIBRATION_BATCH = 8
 
 
 def to_int8(
-    model: onnx.ModelProto, keep: set[str], images: Iterable[Pixels], work: Path, *, tensorrt: bool
+    model: onnx.ModelProto, keep: set[str], images: Sequence[Pixels], work: Path, *, tensorrt: bool
 ) -> onnx.ModelProto:
     quantization = require("onnxruntime.quantization")
-    layers = onnx_graph.layers(model)
-    weighted = [name for name, node in layers.items() if node.op_type in WEIGHTED]
-    # The first layer sees raw pixels and the last writes coordinates. Rounding either costs the
-    # most accuracy, and they take little of the time.
-    names = list(layers)
-    inner = names[names.index(weighted[0]) + 1 : names.index(weighted[-1])] if weighted else []
-    chosen = [name for name in inner if name not in keep]
-    if not set(chosen) & set(weighted):
-        raise YoloDeployError(
-            "no layer is left to quantise, since the first and last stay in float"
-        )
-    log.info("Left in float: %s", ", ".join(name for name in weighted if name not in chosen))
-
-    ports = [port.name for port in model.graph.input]
-    feeds = ({IMAGES: image[None], THRESHOLDS: np.ones((1, 2), np.float32)} for image in images)
-    batches = ({port: feed[port] for port in ports} for feed in feeds)
-    # TensorRT takes only symmetric INT8 on the inputs of weighted layers, with float biases.
-    # ONNX Runtime is fast only with uint8 activations on both sides of them.
-    form = (
-        {
-            "op_types_to_quantize": WEIGHTED,
-            "activation_type": quantization.QuantType.QInt8,
-            "extra_options": {
-                "ActivationSymmetric": True,
-                "QuantizeBias": False,
-                "OpTypesToExcludeOutputQuantization": WEIGHTED,
-            },
+    chosen = _choose(model, keep, spread(images, SENSITIVITY_IMAGES), work)
+    # A range is the mean of each batch's extremes, so one odd image cannot stretch it.
+    extras: dict[str, object] = {"CalibMovingAverage": True}
+    if tensorrt:  # it takes only symmetric INT8 on the inputs of weighted layers, with float biases
+        activations, operators = quantization.QuantType.QInt8, WEIGHTED
+        extras |= {
+            "ActivationSymmetric": True,
+            "QuantizeBias": False,
+            "OpTypesToExcludeOutputQuantization": WEIGHTED,
         }
-        if tensorrt
-        else {"activation_type": quantization.QuantType.QUInt8}
-    )
+    else:  # ONNX Runtime is fast only with uint8 activations on both sides of a layer
+        activations, operators = quantization.QuantType.QUInt8, None
+    starts = range(0, len(images), CALIBRATION_BATCH)
+    feeds = (onnx_graph.feed(model, images[start : start + CALIBRATION_BATCH]) for start in starts)
     source, target = work / "float.onnx", work / "int8.onnx"
     onnx_graph.save(model, source)
     with quiet(), explained("quantisation failed", Exception):
         quantization.quantize_static(
             source,
             target,
-            SimpleNamespace(get_next=lambda: next(batches, None)),
+            SimpleNamespace(get_next=lambda: next(feeds, None)),
             per_channel=True,
             nodes_to_quantize=[NETWORK_PREFIX + name for name in chosen],
             use_external_data_format=True,
             calibration_providers=["CPUExecutionProvider"],
-            **form,
+            activation_type=activations,
+            op_types_to_quantize=operators,
+            extra_options=extras,
         )
-    return onnx_graph.load(target)
+    quantised = onnx_graph.load(target)
+    _shield_float_layers(quantised, chosen)
+    return quantised
+
+
+def _shield_float_layers(model: onnx.ModelProto, chosen: list[str]) -> None:
+    """Feed them unrounded inputs: ONNX Runtime quantises any layer that it finds between Q/DQs."""
+    makers = {name: node for node in model.graph.node for name in node.output}
+    layers = onnx_graph.layers(model).items()
+    *weighted, _ = ((name, node) for name, node in layers if node.op_type in WEIGHTED)
+    for name, node in weighted:
+        maker = makers.get(node.input[0])
+        if name not in chosen and maker and maker.op_type == "DequantizeLinear":
+            node.input[0] = makers[maker.input[0]].input[0]
+
+
+def _choose(
+    model: onnx.ModelProto, keep: set[str], images: Sequence[Pixels], work: Path
+) -> list[str]:
+    """The weighted layers that can bear INT8, and the activations and pools between them."""
+    layers = onnx_graph.layers(model)
+    weighted = [name for name, node in layers.items() if node.op_type in WEIGHTED]
+    # The first layer sees raw pixels and the last writes coordinates. Both are quick in float.
+    inner = [name for name in weighted[1:-1] if name not in keep]
+    if not inner:
+        raise YoloDeployError("no layer is left to quantise, as the first and last stay in float")
+    rounded = set(inner) - sensitive_layers(model, inner, images, work)
+    log.info("Left in float: %s", ", ".join(name for name in weighted if name not in rounded))
+
+    chosen: list[str] = []
+    quantised_tensors: set[str] = set()
+    for name, node in layers.items():
+        follows = name not in weighted and name not in keep and quantised_tensors & {*node.input}
+        if name in rounded or follows:
+            chosen.append(name)
+            quantised_tensors.update(node.output)
+        if name == weighted[-1]:
+            break
+    return chosen
