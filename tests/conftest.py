@@ -110,7 +110,8 @@ def standin(monkeypatch, tmp_path):
 
     device = cuda.Runtime()
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
-    monkeypatch.setitem(sys.modules, "cuda.bindings.runtime", device)
+    for name in ("runtime", "driver"):
+        monkeypatch.setitem(sys.modules, f"cuda.bindings.{name}", device)
     for name in ("tensorrt", "tensorrt_rtx"):
         monkeypatch.setitem(sys.modules, name, tensorrt.module(device, rtx="rtx" in name))
     library.cache_clear()

@@ -21,6 +21,7 @@ EXTRA_OF = {
     "tensorrt": "gpu",
     "tensorrt_rtx": "rtx",
     "cuda.bindings.runtime": "gpu",
+    "cuda.bindings.driver": "gpu",
     "matplotlib.figure": "plot",
 }
 DISTRIBUTIONS = (

@@ -7,10 +7,10 @@ from typing import Literal, TypeVar, get_args
 import msgspec
 from msgspec import Struct
 
+from yolo_deploy import __version__
 from yolo_deploy.errors import YoloDeployError, explained
 from yolo_deploy.spec import Size, Spec
 
-VERSION = "0.1.0"
 FORMAT_VERSION = 1
 KEY = "yolo_deploy"
 DEFAULT_MAX_BATCH = 8
@@ -22,7 +22,7 @@ Builder = Literal["tensorrt", "tensorrt-rtx"]
 
 class Versioned(Struct, frozen=True, kw_only=True):
     format_version: int = FORMAT_VERSION
-    producer: str = f"yolo-deploy {VERSION}"
+    producer: str = f"yolo-deploy {__version__}"
 
 
 class Parity(Struct, frozen=True, kw_only=True):

@@ -2,6 +2,7 @@ import shlex
 
 import numpy as np
 import onnx
+import onnxruntime
 import pytest
 import torch
 from onnx import TensorProto
@@ -104,3 +105,10 @@ def test_int8_leaves_in_float_the_layer_that_it_would_ruin(scenes, tmp_path):
     stored = onnx.load(tmp_path / "m.onnx").graph.initializer
     floats = {w.name for w in stored if w.data_type == TensorProto.FLOAT and len(w.dims) == 4}
     assert floats == {f"network:module.{layer}.weight" for layer in ("body.0", "middle.8", "head")}
+
+    # It must also stay in float under ONNX Runtime's own rewriting, with its default options.
+    settings = onnxruntime.SessionOptions()
+    settings.optimized_model_filepath = str(tmp_path / "rewritten.onnx")
+    onnxruntime.InferenceSession(tmp_path / "m.onnx", settings)
+    operators = [node.op_type for node in onnx.load(tmp_path / "rewritten.onnx").graph.node]
+    assert operators.count("QLinearConv") == 7

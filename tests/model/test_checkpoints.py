@@ -15,7 +15,8 @@ from yolo_deploy import YoloDeployError
 from yolo_deploy.model.checkpoint import from_module, open_checkpoint
 from yolo_deploy.model.detector import Flat
 from yolo_deploy.model.tuning import fold_batch_norms, try_channels_last
-from yolo_deploy.spec import VOC_NAMES
+from yolo_deploy.runtimes.loading import run_checkpoint
+from yolo_deploy.spec import VOC_NAMES, Size
 
 OPTIONS = swatches.OPTIONS | {"model": f"{swatches.__file__}:Swatches"}
 STATE = Swatches().state_dict()
@@ -128,7 +129,7 @@ def test_a_channels_first_output_is_understood():
         def forward(self, images):
             return super().forward(images).permute(0, 3, 1, 2)
 
-    runner = yolo_deploy.runtimes.loading.run_checkpoint(from_module(ChannelsFirst(), OPTIONS))
+    runner = run_checkpoint(from_module(ChannelsFirst(), OPTIONS))
     assert_scene(runner.predict(scene(2)), 2)
 
 
@@ -144,7 +145,7 @@ def test_tuning_leaves_the_answer_alone(views):
     network(images := torch.randn(2, 3, 8, 8) + 3)
     expected = network.eval()(images).flatten(1)
     tuned = Flat(fold_batch_norms(network))
-    try_channels_last(tuned, yolo_deploy.spec.Size(8, 8), torch.device("cpu"))
+    try_channels_last(tuned, Size(8, 8), torch.device("cpu"))
     assert not any(isinstance(layer, nn.BatchNorm2d) for layer in tuned.modules())
     assert (tuned.memory_format == torch.channels_last) != views
     torch.testing.assert_close(tuned(images), expected)

@@ -127,8 +127,9 @@ def test_memory_is_returned(bundled_onnx, swatch_onnx):
 @pytest.mark.parametrize("runtime", ["onnxruntime", "openvino"])
 def test_running_an_artifact_does_not_import_pytorch(swatch_onnx, runtime):
     program = f"""
-import sys, numpy, yolo_deploy, yolo_deploy.cli.app
-assert not {{"torch", "onnx", "onnxruntime", "openvino", "cv2"}} & set(sys.modules)
+import sys, yolo_deploy, yolo_deploy.cli.app
+assert not {{"numpy", "torch", "onnx", "onnxruntime", "openvino", "cv2"}} & set(sys.modules)
+import numpy
 yolo_deploy.load(sys.argv[1], runtime="{runtime}").predict(numpy.zeros((9, 9), "uint8"))
 assert "torch" not in sys.modules
 """

@@ -1,6 +1,7 @@
 """One suite for every backend."""
 
 import io
+from collections import deque
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -61,7 +62,7 @@ def test_strided_input_is_read_as_a_copy_would_be(runner):
     reversed_view = scene(2)[..., ::-1].copy()[..., ::-1]
     for image in (padded[3:-3, 5:-5], np.asfortranarray(scene(2)), reversed_view, frozen):
         assert_scene(runner.predict(image), 2)
-        assert_scene(runner.predict_batch([image, image])[1], 2)
+        assert_scene(runner.predict_batch(deque([image, image]))[1], 2)
 
 
 def test_the_next_call_leaves_a_result_alone(runner):

@@ -3,6 +3,7 @@
 import gc
 import json
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -37,7 +38,7 @@ def test_the_first_call_is_one_launch_and_no_allocation(standin, engine):
         standin.calls.clear()
         runner.predict(scene(0))
         runner.predict_batch([scene(0)] * 3)
-        assert standin.calls == ["launch", "launch"]
+        assert standin.calls == ["use 0", "launch"] * 2
 
 
 def test_a_second_gpu_leaves_the_callers_device_alone(standin, engine):
@@ -45,6 +46,10 @@ def test_a_second_gpu_leaves_the_callers_device_alone(standin, engine):
         assert_scene(runner.predict(scene(2)), 2)
         assert {resource.device for resource in standin.live.values()} == {1}
         assert standin.device == 0
+        standin.calls.clear()
+        with ThreadPoolExecutor(1) as fresh_thread:
+            fresh_thread.submit(runner.predict, scene(2)).result()
+        assert standin.calls == ["use 1", "launch"]
     with pytest.raises(YoloDeployError, match="cuda:2 is not available"):
         yolo_deploy.load(engine, device="cuda:2")
 

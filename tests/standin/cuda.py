@@ -107,7 +107,11 @@ class Runtime:
 
     def cudaSetDevice(self, device):
         self._thread.device = device
+        self.calls.append(f"use {device}")
         return (OK,)
+
+    def cuCtxGetCurrent(self):
+        return OK, int(hasattr(self._thread, "device"))
 
     def cudaMalloc(self, size):
         return self._allocate(size, "device memory")

@@ -7,7 +7,7 @@ import re
 import pytest
 import tensorrt_lean
 import tensorrt_rtx
-from cuda.bindings import runtime
+from cuda.bindings import driver, runtime
 
 from tests.standin import cuda, tensorrt
 
@@ -49,9 +49,9 @@ def test_tensorrt_enums():
         assert levels == sorted(levels, key=int)
 
 
-@pytest.mark.parametrize("name", [name for name in vars(cuda.Runtime) if name.startswith("cuda")])
+@pytest.mark.parametrize("name", [name for name in vars(cuda.Runtime) if name.startswith("cu")])
 def test_cuda_names(name):
-    ours, real = getattr(cuda.Runtime(), name), getattr(runtime, name)
+    ours, real = getattr(cuda.Runtime(), name), getattr(runtime if "cuda" in name else driver, name)
     if inspect.ismethod(ours):
         assert list(inspect.signature(ours).parameters) == list(inspect.signature(real).parameters)
     elif inspect.isclass(ours):
@@ -63,3 +63,4 @@ def test_cuda_names(name):
 def test_cuda_device_properties():
     assert all(hasattr(runtime.cudaDeviceProp, name) for name in ("name", "major", "minor"))
     assert isinstance(runtime.cudaDeviceProp().name, bytes)
+    assert int(driver.CUcontext()) == int(runtime.cudaStream_t()) == 0

@@ -1,5 +1,6 @@
 """The list of commands, and how any of them ends."""
 
+import importlib
 import logging
 import signal
 import sys
@@ -8,40 +9,63 @@ from typing import Annotated
 
 import typer
 
-from yolo_deploy.cli.bench import bench
-from yolo_deploy.cli.console import Messages, say
-from yolo_deploy.cli.doctor import doctor
-from yolo_deploy.cli.evaluate import evaluate
-from yolo_deploy.cli.export import export
-from yolo_deploy.cli.identify import identify
-from yolo_deploy.cli.inspect import inspect
-from yolo_deploy.cli.predict import predict
-from yolo_deploy.cli.train import train
-from yolo_deploy.cli.triton import triton
-from yolo_deploy.cli.verify import verify
+from yolo_deploy import __version__
 from yolo_deploy.errors import YoloDeployError
-from yolo_deploy.metadata import VERSION
 
-app = typer.Typer(
-    name="yolo-deploy",
-    no_args_is_help=True,
-    add_completion=False,
-    rich_markup_mode=None,
-    pretty_exceptions_enable=False,
-    context_settings={"max_content_width": 100},
-)
-for command in (export, verify, predict, bench, evaluate, train, identify, triton, inspect, doctor):
-    app.command("eval" if command is evaluate else None)(command)
+COMMANDS = {
+    "export": "Write a checked ONNX graph or TensorRT engine.",
+    "verify": "Run the parity gate on an exported file.",
+    "predict": "Detect objects in images and videos.",
+    "bench": "Time models from an array in host memory to Detections.",
+    "eval": "Measure per-class AP and mAP by the PASCAL VOC rules.",
+    "train": "Train a YOLOv1 with the paper's loss, or resume a run.",
+    "identify": "Find a checkpoint's dialect from labelled images.",
+    "triton": "Write a Triton model repository with dynamic batching.",
+    "inspect": "Show a model's spec, tensors and parity record.",
+    "doctor": "Show which runtimes and GPUs work, and what to install.",
+}
+
+
+def main() -> None:
+    # Unwind, so that scratch files are removed.
+    signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))
+    run(sys.argv[1:])
+
+
+def run(arguments: list[str]) -> None:
+    """Always ends in `SystemExit`. An expected failure is a message, not a traceback."""
+    app = typer.Typer(
+        no_args_is_help=True,
+        add_completion=False,
+        rich_markup_mode=None,
+        pretty_exceptions_enable=False,
+        context_settings={"max_content_width": 100, "help_option_names": ["-h", "--help"]},
+    )
+    app.callback()(_options)
+    for name, summary in COMMANDS.items():
+        # Only a command that is named is imported, which keeps --help quick.
+        module = importlib.import_module(f"yolo_deploy.cli.{name}") if name in arguments else None
+        app.command(name, help=summary)(module.command if module else lambda: None)
+
+    log = logging.getLogger("yolo_deploy")
+    log.setLevel(logging.INFO)
+    log.handlers, log.propagate = [_Messages()], False
+    try:
+        with warnings.catch_warnings():
+            warnings.showwarning = lambda message, *_: log.warning("%s", message)
+            app(arguments, prog_name="yolo-deploy")
+    except (YoloDeployError, OSError) as error:
+        log.error("%s", error)
+        sys.exit(1)
 
 
 def _print_version(asked: bool) -> None:
     if asked:
-        print(f"yolo-deploy {VERSION}")
+        print(f"yolo-deploy {__version__}")
         raise typer.Exit
 
 
-@app.callback()
-def options(
+def _options(
     version: Annotated[
         bool, typer.Option("--version", callback=_print_version, help="Show the version and exit.")
     ] = False,
@@ -49,21 +73,9 @@ def options(
     """Take a YOLOv1 from PyTorch to ONNX and TensorRT, checked and benchmarked."""
 
 
-def run(arguments: list[str]) -> None:
-    """Always ends in `SystemExit`. An expected failure is a message, not a traceback."""
-    log = logging.getLogger("yolo_deploy")
-    log.setLevel(logging.INFO)
-    log.handlers, log.propagate = [Messages()], False
-    try:
-        with warnings.catch_warnings():
-            warnings.showwarning = lambda message, *_: log.warning("%s", message)
-            app(arguments, prog_name="yolo-deploy")
-    except (YoloDeployError, OSError) as error:
-        say(f"error: {error}", style="red")
-        sys.exit(1)
+class _Messages(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        from yolo_deploy.cli.console import say
 
-
-def main() -> None:
-    # Unwind, so that scratch files are removed.
-    signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))
-    run(sys.argv[1:])
+        style = {logging.WARNING: "yellow", logging.ERROR: "red"}.get(record.levelno)
+        say(f"{record.levelname.lower()}: " * bool(style) + record.getMessage(), style)

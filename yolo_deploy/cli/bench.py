@@ -1,3 +1,5 @@
+"""`yolo-deploy bench`"""
+
 import functools
 import itertools
 import platform
@@ -10,8 +12,10 @@ from typing import Annotated, Any
 import numpy as np
 from typer import Argument, Option
 
+from yolo_deploy import __version__
 from yolo_deploy.cli import flags
 from yolo_deploy.cli.console import progress, say, show, show_json, show_table
+from yolo_deploy.errors import YoloDeployError
 from yolo_deploy.export.job import export
 from yolo_deploy.extras import versions
 from yolo_deploy.images import read_picture
@@ -20,7 +24,6 @@ from yolo_deploy.measure.footprint import Footprint, cpu_name, footprint
 from yolo_deploy.measure.latency import Case
 from yolo_deploy.measure.parity import graph_input
 from yolo_deploy.measure.textures import textured
-from yolo_deploy.metadata import VERSION
 from yolo_deploy.options import BUNDLED, CheckpointOptions, is_checkpoint
 from yolo_deploy.resize import Pixels, size_of
 from yolo_deploy.runtimes.health import gpu_names
@@ -35,7 +38,7 @@ Loader = Callable[..., Runner]
 
 
 @flags.takes_checkpoint
-def bench(
+def command(
     options: CheckpointOptions,
     models: Annotated[
         list[Path] | None,
@@ -56,7 +59,6 @@ def bench(
     plot: flags.Plot = None,
     json: flags.Json = False,
 ) -> None:
-    """Time models from an array in host memory to Detections."""
     batches, crowds = flags.parse_counts("--batch", batch), flags.parse_counts("--callers", callers)
     runtimes = flags.split_commas(runtime)
     files = spread(find_files(images), IMAGES) if images else []
@@ -83,7 +85,7 @@ def bench(
 
     results = [_result(*entry, cases) for entry in entries]
     hardware = {"cpu": cpu_name(), "gpus": gpu_names()}
-    software = {"yolo-deploy": VERSION, "python": platform.python_version()} | versions()
+    software = {"yolo-deploy": __version__, "python": platform.python_version()} | versions()
     if json:
         show_json({"results": results, "hardware": hardware, "versions": software})
     else:
@@ -125,7 +127,12 @@ def _open(
     tuned = precision if alone and precision else "fp32" if eager.device == "cpu" else "fp16"
     if tuned != "fp32":
         loader = functools.partial(loader, precision=tuned)
-        yield loader, loader()
+        try:
+            yield loader, loader()
+        except YoloDeployError as error:
+            if precision:
+                raise
+            say(f"The tuned FP16 path is left out: {error}")
 
 
 def _images(runner: Runner, files: Sequence[Path]) -> list[Pixels]:

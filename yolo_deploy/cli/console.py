@@ -1,7 +1,6 @@
 """Results go to stdout, and all else to stderr. Users' text is never read as markup."""
 
 import json
-import logging
 import re
 import sys
 from collections.abc import Iterable, Sequence
@@ -81,11 +80,3 @@ def progress() -> Progress:
         transient=sys.stderr.isatty(),
         redirect_stdout=sys.stdout.isatty() and sys.stderr.isatty(),
     )
-
-
-class Messages(logging.Handler):
-    def emit(self, record: logging.LogRecord) -> None:
-        if record.levelno >= logging.WARNING:
-            say(f"warning: {record.getMessage()}", style="yellow")
-        else:
-            say(record.getMessage())

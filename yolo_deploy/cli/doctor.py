@@ -1,3 +1,5 @@
+"""`yolo-deploy doctor`"""
+
 from yolo_deploy.cli import flags
 from yolo_deploy.cli.console import show, show_json, show_table
 from yolo_deploy.extras import versions
@@ -5,8 +7,7 @@ from yolo_deploy.measure.footprint import cpu_name
 from yolo_deploy.runtimes.health import examine, gpu_names
 
 
-def doctor(json: flags.Json = False) -> None:
-    """Show which runtimes and GPUs work, and what to install."""
+def command(json: flags.Json = False) -> None:
     findings, gpus = examine(), gpu_names()
     if json:
         runtimes = [finding._asdict() for finding in findings]

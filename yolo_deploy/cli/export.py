@@ -1,3 +1,5 @@
+"""`yolo-deploy export`"""
+
 import shlex
 from pathlib import Path
 from typing import Annotated
@@ -14,7 +16,7 @@ from yolo_deploy.runtimes.loading import read_checkpoint
 
 
 @flags.takes_checkpoint
-def export(
+def command(
     options: CheckpointOptions,
     source: Annotated[
         Path | None,
@@ -42,7 +44,6 @@ def export(
     tolerance: flags.Tolerance = 1.0,
     json: flags.Json = False,
 ) -> None:
-    """Write a checked ONNX graph or TensorRT engine."""
     if source is None:
         say("No checkpoint was given, so this exports the bundled model (PASCAL VOC, 20 classes).")
         source, output = BUNDLED, output or Path(BUNDLED.with_suffix(".onnx").name)

@@ -1,3 +1,5 @@
+"""`yolo-deploy identify`"""
+
 import random
 from contextlib import suppress
 from pathlib import Path
@@ -19,7 +21,7 @@ from yolo_deploy.voc import read_voc
 
 
 @flags.takes_checkpoint
-def identify(
+def command(
     options: CheckpointOptions,
     path: Annotated[Path, Argument(metavar="CHECKPOINT")],
     data: flags.Data,
@@ -27,7 +29,6 @@ def identify(
     max_images: Annotated[int, Option(min=2, help="The most that a close call may use.")] = 400,
     json: flags.Json = False,
 ) -> None:
-    """Find which dialect a checkpoint speaks, from labelled images."""
     if not is_checkpoint(path):
         raise YoloDeployError(f"identify needs the checkpoint: {path} has its dialect built in")
     samples = read_voc(data, split)

@@ -1,3 +1,5 @@
+"""`yolo-deploy inspect`"""
+
 from pathlib import Path
 from typing import Annotated
 
@@ -16,14 +18,13 @@ from yolo_deploy.tensors import input_types, output_types
 
 
 @flags.takes_checkpoint
-def inspect(
+def command(
     options: CheckpointOptions,
     path: Annotated[Path, Argument(metavar="MODEL", help="An artifact or a checkpoint.")],
     toml: Annotated[bool, Option("--toml", help="Print the spec as a dialect file.")] = False,
     layers: Annotated[bool, Option("--layers", help="List the names for --keep-fp32.")] = False,
     json: flags.Json = False,
 ) -> None:
-    """Show a model's spec, tensors and parity record."""
     options = flags.options_for(path, [path], options)
     if is_checkpoint(path):
         metadata = Metadata(spec=read_checkpoint(path, options).spec)

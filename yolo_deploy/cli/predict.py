@@ -1,3 +1,5 @@
+"""`yolo-deploy predict`"""
+
 import itertools
 from collections import deque
 from collections.abc import Callable, Iterator
@@ -26,7 +28,7 @@ KEPT_SUFFIXES = {".jpg", ".jpeg", ".png", ".webp", ".bmp"}  # copies of other ki
 
 
 @flags.takes_checkpoint
-def predict(
+def command(
     options: CheckpointOptions,
     path: Annotated[Path, Argument(metavar="MODEL", help="An artifact or a checkpoint.")],
     sources: Annotated[
@@ -41,7 +43,6 @@ def predict(
     threads: flags.Threads = None,
     json: Annotated[bool, Option("--json", help="Print a JSON line an image or frame.")] = False,
 ) -> None:
-    """Detect objects in images and videos."""
     if save:
         require_writable(save / "annotated")
     options = flags.options_for(path, [path], options)

@@ -1,3 +1,5 @@
+"""`yolo-deploy train`"""
+
 import logging
 from pathlib import Path
 from typing import Annotated
@@ -18,7 +20,7 @@ from yolo_deploy.voc import read_voc, splits
 WATCHED_IMAGES = 200
 
 
-def train(
+def command(
     data: flags.Data,
     output: Annotated[Path, Option("--output", "-o", help="OUT.safetensors.")],
     split: Annotated[str | None, Option(help="[default: trainval, or else train]")] = None,
@@ -42,7 +44,6 @@ def train(
     seed: Annotated[int, Option(min=0)] = 0,
     device: flags.Device = None,
 ) -> None:
-    """Train a YOLOv1 with the paper's loss. The same command resumes an interrupted run."""
     if output.suffix != ".safetensors":
         raise YoloDeployError(f"the output must end in .safetensors, not {output}")
     if lr is not None and not 0 < lr <= 1:

@@ -1,3 +1,5 @@
+"""`yolo-deploy triton`"""
+
 import shlex
 from pathlib import Path
 from typing import Annotated
@@ -8,7 +10,7 @@ from yolo_deploy.cli.console import say, show
 from yolo_deploy.export.triton import TritonBackend, write_repository
 
 
-def triton(
+def command(
     model: Annotated[Path, Argument(help="An .onnx or .engine file.")],
     repository: Annotated[Path, Option("--output", "-o", help="The model repository.")],
     backend: Annotated[
@@ -17,6 +19,5 @@ def triton(
     ] = None,
     name: Annotated[str | None, Option(help="The model's name. [default: the file's]")] = None,
 ) -> None:
-    """Write a Triton model repository with dynamic batching."""
     show(f"Wrote {write_repository(model, repository, backend, name)}")
     say(f"Serve it: tritonserver --model-repository {shlex.quote(str(repository))}")

@@ -1,3 +1,5 @@
+"""`yolo-deploy verify`"""
+
 from pathlib import Path
 from typing import Annotated
 
@@ -10,7 +12,7 @@ from yolo_deploy.options import CheckpointOptions
 
 
 @flags.takes_checkpoint
-def verify(
+def command(
     options: CheckpointOptions,
     artifact: Annotated[Path, Argument(help="An .onnx or .engine file.")],
     against: Annotated[Path, Option(help="The checkpoint or .onnx file that it came from.")],
@@ -21,7 +23,6 @@ def verify(
     precision: flags.RunPrecision = None,
     json: flags.Json = False,
 ) -> None:
-    """Run the parity gate on an exported file."""
     options = flags.options_for(against, [against], options)
     parity = gate.verify(artifact, against, options, images, tolerance, runtime, device, precision)
     if json:

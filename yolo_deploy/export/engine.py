@@ -1,12 +1,11 @@
 """Compiling an ONNX graph to a plan, with `tensorrt` or `tensorrt-rtx`."""
 
 import logging
+import os
 import re
 from contextlib import nullcontext, suppress
 from pathlib import Path
 from typing import Any, get_args
-
-import platformdirs
 
 from yolo_deploy.artifacts import sha256
 from yolo_deploy.errors import YoloDeployError
@@ -83,7 +82,7 @@ def _configure(trt: Library, builder: Any, metadata: Metadata) -> Any:
 
 def _cache_file(trt: Library, gpu: Cuda) -> Path:
     name = re.sub(r"\W+", "-", f"timing {trt.version} {gpu.name}").strip("-")
-    return platformdirs.user_cache_path("yolo-deploy") / name
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "yolo-deploy", name)
 
 
 def _attach_cache(config: Any, file: Path) -> Any:

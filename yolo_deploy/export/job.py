@@ -21,6 +21,7 @@ from yolo_deploy.measure.parity import Baseline, graph_input
 from yolo_deploy.metadata import Builder, Metadata, Parity, Precision, to_json
 from yolo_deploy.options import is_checkpoint, is_engine, is_onnx
 from yolo_deploy.runtimes.loading import run_artifact, verify_advice
+from yolo_deploy.runtimes.tensor_rt import ForeignEngineError
 from yolo_deploy.runtimes.trt_library import Library
 from yolo_deploy.sources import spread
 from yolo_deploy.spec import Size
@@ -225,7 +226,7 @@ def _check_engine(
         return None
     try:
         runner = run_artifact(plan, metadata)
-    except YoloDeployError as error:
+    except ForeignEngineError as error:
         if not trt.rtx:  # only tensorrt-rtx builds for GPUs other than this one
             raise
         log.warning("The engine was compiled but not run: %s", str(error).partition("\n")[0])

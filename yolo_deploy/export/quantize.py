@@ -62,14 +62,16 @@ def to_int8(
 
 
 def _shield_float_layers(model: onnx.ModelProto, chosen: list[str]) -> None:
-    """Feed them unrounded inputs: ONNX Runtime quantises any layer that it finds between Q/DQs."""
-    makers = {name: node for node in model.graph.node for name in node.output}
-    layers = onnx_graph.layers(model).items()
-    *weighted, _ = ((name, node) for name, node in layers if node.op_type in WEIGHTED)
-    for name, node in weighted:
-        maker = makers.get(node.input[0])
-        if name not in chosen and maker and maker.op_type == "DequantizeLinear":
-            node.input[0] = makers[maker.input[0]].input[0]
+    """ONNX Runtime quantises any layer that it finds between Q/DQs, so put `max(x, x)` between."""
+    graph = model.graph
+    rounded = {node.output[0] for node in graph.node if node.op_type == "DequantizeLinear"}
+    spared = onnx_graph.layers(model).keys() - chosen
+    for index, node in reversed(list(enumerate(graph.node))):
+        name = node.name.removeprefix(NETWORK_PREFIX)
+        if name in spared and node.op_type in WEIGHTED and node.input[0] in rounded:
+            shield = onnx.helper.make_node("Max", [node.input[0]] * 2, [f"shield/{name}"])
+            node.input[0] = shield.output[0]
+            graph.node.insert(index, shield)
 
 
 def _choose(

@@ -13,10 +13,10 @@ import onnx
 import torch
 from torch import Tensor, nn
 
-from yolo_deploy import tensors
+from yolo_deploy import __version__, tensors
 from yolo_deploy.errors import YoloDeployError
 from yolo_deploy.export.quiet import quiet
-from yolo_deploy.metadata import VERSION, Metadata
+from yolo_deploy.metadata import Metadata
 from yolo_deploy.model.detector import Detector
 
 OPSET = 18
@@ -47,7 +47,7 @@ def trace(network: nn.Module, metadata: Metadata) -> onnx.ModelProto:
         onnx.GraphProto(name="yolov1"),
         opset_imports=[onnx.helper.make_opsetid("", OPSET)],
         producer_name="yolo-deploy",
-        producer_version=VERSION,
+        producer_version=__version__,
     )
     graph = model.graph
     for stage, (inputs, outputs) in stages.items():

@@ -91,6 +91,8 @@ def _config(name: str, backend: TritonBackend, metadata: Metadata) -> str:
         inputs = {"image": TensorType("bytes", (1,))} | inputs
         outputs["detection_names"] = TensorType("bytes", (metadata.rows,))
         notes[THRESHOLDS] = ", optional: true"
+        # For an ONNX file Triton assigns no GPU, and the Runner takes the fastest that works.
+        lines.append(f"instance_group {{ kind: {'KIND_GPU' if metadata.engine else 'KIND_CPU'} }}")
     for kind, tensors in (("input", inputs), ("output", outputs)):
         lines += [
             f'{kind} {{ name: "{tensor}", data_type: {TYPES[dtype]}, dims: {list(shape)}'

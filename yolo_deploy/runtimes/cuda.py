@@ -22,6 +22,7 @@ class Cuda:
 
     def __init__(self, index: int) -> None:
         self.api, self.index = require("cuda.bindings.runtime"), index
+        self.driver = require("cuda.bindings.driver")
         try:
             self.count: int = self.call(self.api.cudaGetDeviceCount)
         except (YoloDeployError, RuntimeError) as error:
@@ -45,11 +46,13 @@ class Cuda:
     def current(self) -> Iterator[None]:
         """The device is a setting of each thread, which the application may rely on too."""
         previous = self.call(self.api.cudaGetDevice)
+        # A thread that never used CUDA reports GPU 0, and going back would take memory there.
+        restore = previous != self.index and int(self.driver.cuCtxGetCurrent()[1] or 0)
         self.call(self.api.cudaSetDevice, self.index)
         try:
             yield
         finally:
-            if previous != self.index:
+            if restore:
                 self.call(self.api.cudaSetDevice, previous)
 
 

@@ -31,7 +31,8 @@ def gpu_names() -> list[str]:
     try:
         return [Cuda(index).name for index in range(Cuda(0).count)]
     except YoloDeployError:
-        if not (torch := sys.modules.get("torch")):  # it may see a GPU without cuda-bindings
+        torch = sys.modules.get("torch")  # it may see a GPU without cuda-bindings
+        if not torch or not torch.cuda.is_available():
             return []
         return [torch.cuda.get_device_name(index) for index in range(torch.cuda.device_count())]
 

@@ -1,6 +1,8 @@
 """ONNX Runtime, on the CPU or on CUDA."""
 
+import sys
 from collections.abc import Sequence
+from contextlib import redirect_stdout
 from pathlib import Path
 from typing import Any
 
@@ -8,7 +10,7 @@ from yolo_deploy.errors import YoloDeployError, explained
 from yolo_deploy.extras import install_command, require
 from yolo_deploy.metadata import Metadata
 from yolo_deploy.resize import Pixels
-from yolo_deploy.runtimes.backend import Backend, Settings, Thresholds
+from yolo_deploy.runtimes.backend import Backend, Settings, Thresholds, capture_lock
 from yolo_deploy.tensors import OUTPUTS, Outputs, input_types, output_types
 
 CPU, CUDA = "CPUExecutionProvider", "CUDAExecutionProvider"
@@ -31,7 +33,8 @@ def open_session(model: Path | bytes, gpu: int | None = None, threads: int | Non
                 "this ONNX Runtime has no CUDA support. "
                 f"Uninstall onnxruntime, then run {install_command('gpu')}."
             )
-        ort.preload_dlls()
+        with redirect_stdout(sys.stderr):  # it prints what it cannot find
+            ort.preload_dlls()
         provider = (CUDA, {"device_id": gpu, "use_tf32": 0})
     with explained("ONNX Runtime cannot load the model", Exception):
         session = ort.InferenceSession(model, options, [provider], enable_fallback=0)
@@ -69,7 +72,8 @@ class OnnxRuntimeCudaBackend(OnnxRuntimeBackend):
             binding, buffers = self.bound[lane, len(images)]
             for name, array in self.feed(images, thresholds).items():
                 buffers[name].update_inplace(array)
-            binding.synchronize_inputs()
+            with capture_lock:  # this waits for the whole device, which would break a capture
+                binding.synchronize_inputs()
             self.session.run_with_iobinding(binding)
             return Outputs(*(array.copy() for array in binding.copy_outputs_to_cpu()))
 

@@ -28,7 +28,8 @@ def best_device() -> str:
 def torch_device(settings: Settings) -> torch.device:
     if settings.gpu is None:
         return torch.device("cpu")
-    if settings.gpu >= (count := torch.cuda.device_count()):
+    count = torch.cuda.device_count() if torch.cuda.is_available() else 0
+    if settings.gpu >= count:
         raise YoloDeployError(
             f"{settings.device} is not available: PyTorch sees {count} CUDA devices. "
             "See `yolo-deploy doctor`."
@@ -49,7 +50,8 @@ class TorchBackend(Backend):
             torch.set_num_threads(settings.threads)
         on_cpu = settings.gpu is None
         self.detector = Detector(network if on_cpu else copy.deepcopy(network), metadata)
-        self.detector.to(self.device)
+        with explained(f"cannot move the network to {self.device}", RuntimeError):
+            self.detector.to(self.device)
         self.lock = threading.Lock() if on_cpu else _flags_lock  # a module may keep state, too
 
     def run(self, images: Sequence[Pixels], thresholds: Thresholds, lane: int) -> Outputs:
@@ -73,7 +75,7 @@ class TunedTorchBackend(Backend):
         super().__init__(metadata, settings)
         self.device = torch_device(settings)
         half = fold_batch_norms(copy.deepcopy(network)).half()
-        self.detector = Detector(half, metadata, torch.float16).to(self.device)
+        self.detector = Detector(half, metadata, torch.float16)
         with (
             capture_lock,
             _flags_lock,
@@ -82,6 +84,7 @@ class TunedTorchBackend(Backend):
             torch.backends.cudnn.flags(enabled=True, benchmark=True),
             explained("the network cannot be captured as an FP16 CUDA graph", RuntimeError),
         ):
+            self.detector.to(self.device)
             try_channels_last(self.detector.network, metadata.spec.size, self.device)
             torch.cuda.synchronize()
             self.lanes = [_Lane(self.detector, metadata) for _ in range(settings.concurrency)]

@@ -79,7 +79,7 @@ class Runner:
     ) -> list[Detections]:
         """One result for each image. A list longer than the largest batch is split."""
         thresholds = self._check_call(images, conf, iou, color)
-        if not isinstance(images, Sequence | np.ndarray):
+        if not isinstance(images, list | tuple | np.ndarray):
             images = [snapshot(image) for image in images]
         found, step = [], self.metadata.max_batch
         for start in range(0, len(images), step):

@@ -17,6 +17,10 @@ from yolo_deploy.runtimes.trt_library import library
 from yolo_deploy.tensors import IMAGES, THRESHOLDS, Outputs, input_types, output_types
 
 
+class ForeignEngineError(YoloDeployError):
+    """The plan is for another GPU or another version of TensorRT."""
+
+
 class TensorRTBackend(Backend):
     runtime = "tensorrt"
 
@@ -69,7 +73,8 @@ class TensorRTBackend(Backend):
         trt, advice = self.trt, f"\n{rebuild_advice(path, self.metadata)}"
         runtime = trt.api.Runtime(trt.logger)
         engine = runtime.deserialize_cuda_engine(path.read_bytes())
-        self.owned += [runtime, trt.check(engine, f"load {path} on {self.cuda.name}", advice)]
+        trt.check(engine, f"load {path} on {self.cuda.name}", advice, ForeignEngineError)
+        self.owned += [runtime, engine]
         # Buffers are sized from the sidecar, so an edited one must not reach the GPU.
         names = map(engine.get_tensor_name, range(engine.num_io_tensors))
         actual = {name: tuple(engine.get_tensor_shape(name))[1:] for name in names}

@@ -30,12 +30,18 @@ class Library:
 
         self.logger = Logger()
 
-    def check(self, result: Value | None, step: str, advice: str = "") -> Value:
+    def check(
+        self,
+        result: Value | None,
+        step: str,
+        advice: str = "",
+        kind: type[YoloDeployError] = YoloDeployError,
+    ) -> Value:
         """TensorRT fails by returning None or False, and gives the reason only to its logger."""
         if result is None or result is False:
             reasons = " ".join(self.errors) or "no reason was logged"
             self.errors.clear()
-            raise YoloDeployError(f"{self.name} {self.version} cannot {step}: {reasons}{advice}")
+            raise kind(f"{self.name} {self.version} cannot {step}: {reasons}{advice}")
         return result
 
 

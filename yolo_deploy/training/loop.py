@@ -166,6 +166,7 @@ class Trainer:
             if state["run"] != run:
                 raise ValueError("it is from a run with other data or settings")
             for name, part in self._parts().items():
-                part.load_state_dict(state[name])
+                if state[name]:  # a run on the CPU has no loss scale
+                    part.load_state_dict(state[name])
         log.info("Resuming after epoch %d", state["epoch"])
         return int(state["epoch"])

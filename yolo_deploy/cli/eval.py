@@ -1,3 +1,5 @@
+"""`yolo-deploy eval`"""
+
 from contextlib import closing
 from pathlib import Path
 from typing import Annotated, Any
@@ -17,7 +19,7 @@ from yolo_deploy.voc import Sample, read_voc
 
 
 @flags.takes_checkpoint
-def evaluate(
+def command(
     options: CheckpointOptions,
     models: Annotated[list[Path], Argument(metavar="MODEL...", help="Artifacts or checkpoints.")],
     data: flags.Data,
@@ -33,7 +35,6 @@ def evaluate(
     precision: flags.RunPrecision = None,
     json: flags.Json = False,
 ) -> None:
-    """Measure per-class AP and mAP by the PASCAL VOC rules."""
     if min_map is not None and not 0 <= min_map <= 1:
         raise YoloDeployError(f"--min-map must be from 0 to 1, not {min_map}")
     if plot:
