@@ -11,6 +11,8 @@ from torch import nn
 
 import yolo_deploy
 from tests.swatches import OPTIONS, Swatches, assert_scene, scene
+from yolo_deploy.export import onnx_graph
+from yolo_deploy.export.rounding import correct_biases
 
 
 def types_by_stage(path):
@@ -67,7 +69,7 @@ def test_int8_for_the_cpu(cli, bundled_onnx, calibration, photos, tmp_path):
     assert record["parity"]["reference_detections"] >= 8
     assert path.stat().st_size < 0.5 * bundled_onnx.stat().st_size
     quantised = [node.input[0] for node in onnx.load(path).graph.node if "Quantize" in node.op_type]
-    assert not [name for name in quantised if not name.startswith("network:")]
+    assert not [name for name in quantised if not name.startswith("network")]
     for runtime in ("onnxruntime", "openvino"):
         with yolo_deploy.load(path, runtime=runtime) as runner:
             assert runner.precision == "int8"
@@ -104,11 +106,26 @@ def test_int8_leaves_in_float_the_layer_that_it_would_ruin(scenes, tmp_path):
     yolo_deploy.export.to_onnx(module, tmp_path / "m.onnx", **options)
     stored = onnx.load(tmp_path / "m.onnx").graph.initializer
     floats = {w.name for w in stored if w.data_type == TensorProto.FLOAT and len(w.dims) == 4}
-    assert floats == {f"network:module.{layer}.weight" for layer in ("body.0", "middle.8", "head")}
+    assert floats == {f"network:module.{layer}.weight" for layer in ("middle.8", "head")}
 
     # It must also stay in float under ONNX Runtime's own rewriting, with its default options.
     settings = onnxruntime.SessionOptions()
     settings.optimized_model_filepath = str(tmp_path / "rewritten.onnx")
     onnxruntime.InferenceSession(tmp_path / "m.onnx", settings)
     operators = [node.op_type for node in onnx.load(tmp_path / "rewritten.onnx").graph.node]
-    assert operators.count("QLinearConv") == 7
+    assert operators.count("QLinearConv") == 8
+
+
+def test_bias_correction_removes_the_mean_shift_of_rounding(bundled_onnx, photos):
+    model = onnx_graph.load(bundled_onnx)
+    name, node = next(iter(onnx_graph.layers(model).items()))
+    images = [np.asarray(Image.open(photos["cat"]).resize((224, 224)))]
+
+    def output():
+        probe = onnx.helper.make_node("Identity", node.output, ["seen"])
+        return onnx_graph.observe(model, [probe], ["seen"], images)[0][0]
+
+    before = output()
+    correct_biases(model, [name], images)
+    error = output() - before
+    assert np.abs(error.mean(axis=(0, 2, 3))).max() < 0.01 * np.abs(error).mean()

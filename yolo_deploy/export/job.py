@@ -93,7 +93,7 @@ def export(source: "Checkpoint | Path", output: Path, options: ExportOptions) ->
         graph = Path(work, "model.onnx") if trt else scratch
         model = _graph(source, start)
         if metadata.precision != start.precision:
-            model = _lower(model, metadata, options, images, Path(work), bool(trt), has_ort)
+            model = _lower(model, metadata, options, images, bool(trt), has_ort)
         onnx_graph.save(model, graph)
         del model  # the gate needs the memory
 
@@ -193,7 +193,6 @@ def _lower(
     metadata: Metadata,
     options: ExportOptions,
     images: Sequence[ImageLike],
-    work: Path,
     tensorrt: bool,
     has_ort: bool,
 ) -> Any:
@@ -204,9 +203,9 @@ def _lower(
     pixels = (graph_input(image, metadata) for image in images)
     if metadata.precision == "int8":
         log.info("Calibrating INT8 on %d images", len(images))
-        return quantize.to_int8(model, keep, list(pixels), work, tensorrt=tensorrt)
+        return quantize.to_int8(model, keep, list(pixels), tensorrt=tensorrt)
     if has_ort:
-        overflow.check_range(model, keep, pixels, work)
+        overflow.check_range(model, keep, pixels)
     half.to_fp16(model, keep)
     return model
 

@@ -1,6 +1,7 @@
 """Loading, saving and finding one's way in an exported graph."""
 
-from collections.abc import Sequence
+import tempfile
+from collections.abc import Iterable, Sequence
 from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
@@ -12,6 +13,7 @@ from numpy.typing import NDArray
 from yolo_deploy.errors import YoloDeployError, explained, listed
 from yolo_deploy.metadata import KEY, Metadata, to_json
 from yolo_deploy.resize import Pixels
+from yolo_deploy.runtimes.onnx_runtime import open_session
 from yolo_deploy.tensors import IMAGES, NETWORK_PREFIX, RESIZED, THRESHOLDS
 
 ONE_FILE_BYTES = 2_000_000_000  # protobuf cannot hold more than 2 GiB
@@ -74,6 +76,28 @@ def feed(model: onnx.ModelProto, images: Sequence[Pixels]) -> dict[str, NDArray[
     """Inputs for a run in which only the network matters."""
     arrays = {IMAGES: np.stack(images), THRESHOLDS: np.ones((len(images), 2), np.float32)}
     return {port.name: arrays[port.name] for port in model.graph.input}
+
+
+def observe(
+    model: onnx.ModelProto,
+    probes: Sequence[onnx.NodeProto],
+    names: Sequence[str],
+    images: Iterable[Pixels],
+) -> list[list[NDArray[np.float32]]]:
+    """For each image, the named outputs of nodes that join the graph only for this run."""
+    graph = model.graph
+    node_count, output_count = len(graph.node), len(graph.output)
+    graph.node.extend(probes)
+    graph.output.extend(onnx.ValueInfoProto(name=name) for name in names)
+    session = scratch_session(model)
+    del graph.node[node_count:], graph.output[output_count:]
+    return [session.run(names, feed(model, [image])) for image in images]
+
+
+def scratch_session(model: onnx.ModelProto) -> Any:
+    with tempfile.TemporaryDirectory(prefix="yolo-deploy-") as folder:
+        save(model, path := Path(folder, "probe.onnx"))
+        return open_session(path)
 
 
 def resize_stage(model: onnx.ModelProto) -> bytes:

@@ -6,7 +6,6 @@ there would pass a network that gives infinities on a GPU.
 
 import shlex
 from collections.abc import Iterable
-from pathlib import Path
 
 import numpy as np
 import onnx
@@ -16,16 +15,13 @@ from yolo_deploy.errors import YoloDeployError
 from yolo_deploy.export import onnx_graph
 from yolo_deploy.export.half import STAY_FP32
 from yolo_deploy.resize import Pixels
-from yolo_deploy.runtimes.onnx_runtime import open_session
 
 LIMIT = float(np.finfo(np.float16).max)
 
 
-def check_range(
-    model: onnx.ModelProto, keep: set[str], images: Iterable[Pixels], work: Path
-) -> None:
+def check_range(model: onnx.ModelProto, keep: set[str], images: Iterable[Pixels]) -> None:
     """Raise if a layer that is to be lowered reads or writes a value past FP16's largest."""
-    peaks = _peaks(model, images, work)
+    peaks = _peaks(model, images)
     overflowing = {
         name: peak
         for name, node in onnx_graph.layers(model).items()
@@ -40,7 +36,7 @@ def check_range(
         )
 
 
-def _peaks(model: onnx.ModelProto, images: Iterable[Pixels], work: Path) -> dict[str, float]:
+def _peaks(model: onnx.ModelProto, images: Iterable[Pixels]) -> dict[str, float]:
     """The largest magnitude in each of the network's float tensors."""
     graph, types = model.graph, onnx_graph.element_types(model)
     touched = {
@@ -51,20 +47,9 @@ def _peaks(model: onnx.ModelProto, images: Iterable[Pixels], work: Path) -> dict
     peaks = {name: float(np.abs(weight).max(initial=0)) for name, weight in weights}
 
     watched = sorted(floats - peaks.keys())
-    node_count, output_count = len(graph.node), len(graph.output)
+    probes = []
     for name in watched:
-        graph.node.append(helper.make_node("Abs", [name], [f"abs/{name}"]))
-        graph.node.append(
-            helper.make_node("ReduceMax", [f"abs/{name}"], [f"peak/{name}"], keepdims=0)
-        )
-        graph.output.append(helper.make_tensor_value_info(f"peak/{name}", TensorProto.FLOAT, []))
-    onnx_graph.save(model, probe := work / "probe.onnx")
-    del graph.node[node_count:], graph.output[output_count:]
-
-    session = open_session(probe)
-    for image in images:
-        found = session.run([f"peak/{name}" for name in watched], onnx_graph.feed(model, [image]))
-        for name, peak in zip(watched, found, strict=True):
-            peaks[name] = max(peaks.get(name, 0), float(peak))
-    probe.unlink()
-    return peaks
+        probes.append(helper.make_node("Abs", [name], [f"abs/{name}"]))
+        probes.append(helper.make_node("ReduceMax", [f"abs/{name}"], [f"peak/{name}"], keepdims=0))
+    runs = onnx_graph.observe(model, probes, [f"peak/{name}" for name in watched], images)
+    return peaks | dict(zip(watched, np.max(runs, axis=0).tolist(), strict=True))

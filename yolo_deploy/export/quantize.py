@@ -1,6 +1,7 @@
 """INT8 through ONNX Runtime's quantizer, in the Q/DQ form that the target runs fast."""
 
 import logging
+import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 from types import SimpleNamespace
@@ -10,7 +11,7 @@ import onnx
 from yolo_deploy.errors import YoloDeployError, explained
 from yolo_deploy.export import onnx_graph
 from yolo_deploy.export.quiet import quiet
-from yolo_deploy.export.sensitivity import sensitive_layers
+from yolo_deploy.export.rounding import correct_biases, sensitive_layers
 from yolo_deploy.extras import require
 from yolo_deploy.resize import Pixels
 from yolo_deploy.sources import spread
@@ -20,14 +21,16 @@ log = logging.getLogger(__name__)
 
 WEIGHTED = ["Conv", "Gemm", "MatMul"]
 SENSITIVITY_IMAGES = 4
+BIAS_IMAGES = 32
 CALIBRATION_BATCH = 8
 
 
 def to_int8(
-    model: onnx.ModelProto, keep: set[str], images: Sequence[Pixels], work: Path, *, tensorrt: bool
+    model: onnx.ModelProto, keep: set[str], images: Sequence[Pixels], *, tensorrt: bool
 ) -> onnx.ModelProto:
     quantization = require("onnxruntime.quantization")
-    chosen = _choose(model, keep, spread(images, SENSITIVITY_IMAGES), work)
+    chosen = _choose(model, keep, spread(images, SENSITIVITY_IMAGES))
+    correct_biases(model, chosen, spread(images, BIAS_IMAGES))
     # A range is the mean of each batch's extremes, so one odd image cannot stretch it.
     extras: dict[str, object] = {"CalibMovingAverage": True}
     if tensorrt:  # it takes only symmetric INT8 on the inputs of weighted layers, with float biases
@@ -41,9 +44,13 @@ def to_int8(
         activations, operators = quantization.QuantType.QUInt8, None
     starts = range(0, len(images), CALIBRATION_BATCH)
     feeds = (onnx_graph.feed(model, images[start : start + CALIBRATION_BATCH]) for start in starts)
-    source, target = work / "float.onnx", work / "int8.onnx"
-    onnx_graph.save(model, source)
-    with quiet(), explained("quantisation failed", Exception):
+    with (
+        tempfile.TemporaryDirectory(prefix="yolo-deploy-") as work,
+        quiet(),
+        explained("quantisation failed", Exception),
+    ):
+        source, target = Path(work, "float.onnx"), Path(work, "int8.onnx")
+        onnx_graph.save(model, source)
         quantization.quantize_static(
             source,
             target,
@@ -56,7 +63,7 @@ def to_int8(
             op_types_to_quantize=operators,
             extra_options=extras,
         )
-    quantised = onnx_graph.load(target)
+        quantised = onnx_graph.load(target)
     _shield_float_layers(quantised, chosen)
     return quantised
 
@@ -74,17 +81,15 @@ def _shield_float_layers(model: onnx.ModelProto, chosen: list[str]) -> None:
             graph.node.insert(index, shield)
 
 
-def _choose(
-    model: onnx.ModelProto, keep: set[str], images: Sequence[Pixels], work: Path
-) -> list[str]:
+def _choose(model: onnx.ModelProto, keep: set[str], images: Sequence[Pixels]) -> list[str]:
     """The weighted layers that can bear INT8, and the activations and pools between them."""
     layers = onnx_graph.layers(model)
     weighted = [name for name, node in layers.items() if node.op_type in WEIGHTED]
-    # The first layer sees raw pixels and the last writes coordinates. Both are quick in float.
-    inner = [name for name in weighted[1:-1] if name not in keep]
+    # The last layer writes coordinates, which 256 levels cannot hold.
+    inner = [name for name in weighted[:-1] if name not in keep]
     if not inner:
-        raise YoloDeployError("no layer is left to quantise, as the first and last stay in float")
-    rounded = set(inner) - sensitive_layers(model, inner, images, work)
+        raise YoloDeployError("no layer is left to quantise, as the last one stays in float")
+    rounded = set(inner) - sensitive_layers(model, inner, images)
     log.info("Left in float: %s", ", ".join(name for name in weighted if name not in rounded))
 
     chosen: list[str] = []
