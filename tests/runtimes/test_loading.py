@@ -67,6 +67,13 @@ def test_bad_thresholds_are_refused(swatch_onnx, name, value):
         runner.predict(scene(0), **{name: value})
 
 
+def test_the_slow_first_run_happens_in_load():
+    checkpoint, runs = from_module(swatches.Swatches(), swatches.OPTIONS), []
+    checkpoint.network.register_forward_hook(lambda *_: runs.append(1))
+    run_checkpoint(checkpoint)
+    assert runs == [1]
+
+
 def test_an_output_that_is_not_finite_is_an_error():
     module = swatches.Swatches()
     with torch.no_grad():

@@ -11,6 +11,7 @@ from yolo_deploy.extras import require
 from yolo_deploy.files import StrPath, require_file
 from yolo_deploy.metadata import DEFAULT_MAX_BATCH, Metadata
 from yolo_deploy.options import CheckpointOptions, is_checkpoint, is_engine
+from yolo_deploy.runtimes.allocator import returning_memory
 from yolo_deploy.runtimes.backend import Settings
 from yolo_deploy.runtimes.onnx_runtime import OnnxRuntimeBackend, OnnxRuntimeCudaBackend
 from yolo_deploy.runtimes.open_vino import OpenVinoBackend
@@ -115,7 +116,8 @@ def run_artifact(
     for backend, place in choices:
         settings = Settings(place, precision or metadata.precision, threads, concurrency)
         try:
-            return Runner(backend(path, metadata, settings))
+            with returning_memory():
+                return Runner(backend(path, metadata, settings))
         except YoloDeployError as error:
             if len(choices) == 1:
                 raise
