@@ -56,8 +56,8 @@ def read_dialect(source: StrPath) -> Conventions:
         if fields.get("min_box_conf") is False:  # TOML has no null to switch it off with
             fields["min_box_conf"] = None
         return _parse({"name": path.stem} | BUILT_IN[base] | fields)
-    except (tomllib.TOMLDecodeError, msgspec.ValidationError, YoloDeployError) as error:
-        raise YoloDeployError(f"{path}: {error}".replace("`$.", "`")) from error
+    except (tomllib.TOMLDecodeError, YoloDeployError) as error:
+        raise YoloDeployError(f"{path}: {error}") from error
 
 
 def _parse(fields: dict[str, Any]) -> Conventions:
@@ -69,15 +69,14 @@ def _parse(fields: dict[str, Any]) -> Conventions:
             raise YoloDeployError(f"unknown key `{key}`; {hint}")
         if get_origin(types[key]) is Literal and value not in get_args(types[key]):
             raise YoloDeployError(f"`{key}` must be one of {get_args(types[key])}, not {value!r}")
-    with explained("`names`", msgspec.ValidationError):
-        names = msgspec.convert(fields.pop("names", None), tuple[str, ...] | None)
-    with explained("`imgsz`", msgspec.ValidationError):
-        imgsz = msgspec.convert(fields.pop("imgsz", None), int | None)
+        with explained(f"`{key}`", msgspec.ValidationError):
+            fields[key] = msgspec.convert(value, types[key])
+    names, imgsz = fields.pop("names", None), fields.pop("imgsz", None)
     if names is not None:
         check_names(names)
     if imgsz is not None and imgsz < 1:
         raise YoloDeployError("`imgsz` must be positive")
-    return Conventions(msgspec.convert(fields, Dialect), names, imgsz)
+    return Conventions(Dialect(**fields), names, imgsz)
 
 
 def read_names(source: Names) -> tuple[str, ...]:

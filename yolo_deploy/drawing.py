@@ -19,10 +19,10 @@ def draw_boxes(
     labels: Sequence[str],
 ) -> None:
     """Draw in place, last to first, so that the best box ends on top."""
-    line = max(2, round(max(picture.size) / 300))
-    font, pen = _font(7 * line), ImageDraw.Draw(picture)
+    line = max(2, round(max(picture.size) / 250))
+    font, pen = _font(8 * line), ImageDraw.Draw(picture)
     for box, class_id, label in reversed(list(zip(boxes, class_ids, labels, strict=True))):
-        shade = colorsys.hsv_to_rgb(class_id * GOLDEN_RATIO % 1, 0.6, 1)
+        shade = colorsys.hsv_to_rgb(class_id * GOLDEN_RATIO % 1, 0.5, 1)
         colour = tuple(round(255 * part) for part in shade)
         pen.rectangle(box, outline=colour, width=line)
         _, _, right, bottom = pen.textbbox((0, 0), label, font=font)

@@ -3,6 +3,7 @@
 import enum
 import threading
 import weakref
+from importlib.machinery import ModuleSpec
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -22,7 +23,7 @@ class ILogger:
 def module(cuda, *, rtx):
     """One library, as its Python module shows it."""
     library = SimpleNamespace(
-        __spec__=None,
+        __spec__=ModuleSpec("tensorrt", None),
         __version__="1.7.0" if rtx else "10.3.0",
         ILogger=ILogger,
         BuilderFlag=BuilderFlag,

@@ -26,7 +26,7 @@ def command(
     path: Annotated[Path, Argument(metavar="CHECKPOINT")],
     data: flags.Data,
     split: flags.Split = "test",
-    max_images: Annotated[int, Option(min=2, help="The most that a close call may use.")] = 400,
+    max_images: Annotated[int, Option(min=2, help="The most that a close call may use.")] = 200,
     json: flags.Json = False,
 ) -> None:
     if not is_checkpoint(path):

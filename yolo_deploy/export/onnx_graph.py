@@ -74,7 +74,8 @@ def element_types(model: onnx.ModelProto) -> dict[str, int]:
 
 def feed(model: onnx.ModelProto, images: Sequence[Pixels]) -> dict[str, NDArray[Any]]:
     """Inputs for a run in which only the network matters."""
-    arrays = {IMAGES: np.stack(images), THRESHOLDS: np.ones((len(images), 2), np.float32)}
+    thresholds = np.ones((len(images), 2), np.float32)
+    arrays: dict[str, NDArray[Any]] = {IMAGES: np.stack(images), THRESHOLDS: thresholds}
     return {port.name: arrays[port.name] for port in model.graph.input}
 
 

@@ -63,6 +63,7 @@ class _Filter(nn.Module):
         self.register_buffer("weight", torch.from_numpy(taps.weight)[..., None, None])
 
     def forward(self, images: Tensor) -> Tensor:
+        images = images.contiguous()  # or every tap would copy it
         first, *rest = (
             images.index_select(1, source) * weight
             for source, weight in zip(self.source, self.weight, strict=True)

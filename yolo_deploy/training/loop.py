@@ -74,7 +74,8 @@ def train(
     trainer = Trainer(blueprint, recipe, samples, device, resuming=state_file.exists())
     done = trainer.restore(state_file, run) if state_file.exists() else 0
     for number in range(done + 1, recipe.epochs + 1):
-        loss = trainer.run_epoch(number, on_step)
+        with explained(f"epoch {number} failed (try another --batch)", RuntimeError, ValueError):
+            loss = trainer.run_epoch(number, on_step)
         trainer.store(state_file, run, number)
         found = map(trainer.detect, watched)
         yield Epoch(number, loss, evaluate(watched, blueprint.spec.names, found).map_11point)
