@@ -1,0 +1,48 @@
+PYTHON ?= python3
+BIN := .venv/bin
+SCALE := .venv-scale/bin
+PHOTO = $$($(BIN)/python -c "import skimage; print(skimage.data_dir)")/astronaut.png
+
+.PHONY: demo test lint test-scale test-install gpu-check
+
+demo: .venv/installed
+	rm -rf demo
+	$(if $(shell command -v nvidia-smi),$(BIN)/pip install --quiet "tensorrt>=10.3")
+	$(BIN)/yolo-deploy export -o demo/model.onnx --images "$(PHOTO)"
+	$(BIN)/yolo-deploy export demo/model.onnx -o demo/model.engine --images "$(PHOTO)"
+	$(BIN)/yolo-deploy predict demo/model.onnx "$(PHOTO)" --save demo
+	$(BIN)/yolo-deploy bench yolo_deploy/bundled/*.safetensors demo/model.onnx \
+		$$(grep -q '"parity": null' demo/model.engine.json || echo demo/model.engine)
+
+test: .venv/installed
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile
+
+lint: .venv/installed
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+# Triton and Ray start only in a network namespace that has nothing but loopback.
+test-scale: .venv/installed .venv-scale/installed
+	$(BIN)/yolo-deploy export -o build/scale.onnx
+	MODEL=build/scale.onnx PATH="$$PATH:/usr/sbin" unshare --map-root-user --net sh -c \
+		'ip link set lo up && $(SCALE)/pytest --confcutdir tests/scale -o addopts= tests/scale'
+
+test-install: .venv/installed
+	tests/install.sh $(BIN)/python
+
+# Uses the Python at hand, with whichever GPU runtimes it has, and installs nothing.
+gpu-check:
+	$(PYTHON) -m pytest -m gpu -rs tests/runtimes/test_runner.py tests/runtimes/test_cuda.py
+	$(PYTHON) -m benchmarks.gpu
+
+.venv/installed: pyproject.toml
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --editable ".[dev]"
+	touch $@
+
+.venv-scale/installed: pyproject.toml tests/scale/requirements.txt
+	$(PYTHON) -m venv .venv-scale
+	$(SCALE)/pip install --quiet --editable ".[cpu]" --requirement tests/scale/requirements.txt
+	touch $@
