@@ -62,8 +62,11 @@ def test_every_command_stays_offline(tmp_path, scenes, photos):
     (tmp_path / "voc").symlink_to(scenes)
     (tmp_path / "cat.png").symlink_to(photos["cat"])
     program = """
-import sys
+import sys, uuid
 from yolo_deploy.cli.app import run
+
+# onnx names scratch files with uuid1, which opens a socket just to read the MAC address.
+uuid.uuid1 = uuid.uuid4
 
 for command in [
     "export",

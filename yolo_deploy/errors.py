@@ -24,3 +24,7 @@ def listed(items: Sequence[str], most: int = 6) -> str:
     """Join items for a message, cutting a long list short."""
     rest = f" and {len(items) - most} more" if len(items) > most else ""
     return ", ".join(items[:most]) + rest
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number} {noun}" + "s" * (number != 1)

@@ -12,6 +12,7 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeRemainingColumn
 from rich.table import Table
 
+from yolo_deploy.errors import counted
 from yolo_deploy.metadata import Parity
 
 
@@ -55,7 +56,7 @@ def describe_parity(parity: Parity) -> str:
     final = f"{parity.matched_detections} of {parity.reference_detections} match ({share:.1%})"
     lines = [
         f"passed against {parity.against}: {parity.runtime} on {parity.device} in "
-        f"{parity.precision}, {parity.images} images"
+        f"{parity.precision}, {counted(parity.images, 'image')}"
         + f", tolerance x{parity.tolerance:g}"
         * (parity.tolerance != 1),
         f"network: largest error {parity.score_error:.1e} in scores and {parity.box_error:.1e} "

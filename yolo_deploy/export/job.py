@@ -11,7 +11,7 @@ from msgspec import structs
 
 from yolo_deploy.artifacts import read_metadata, sidecar
 from yolo_deploy.dialects import Names
-from yolo_deploy.errors import YoloDeployError
+from yolo_deploy.errors import YoloDeployError, counted
 from yolo_deploy.export.engine import build_engine, choose_builder, first_gpu
 from yolo_deploy.export.gate import Images, baseline_of, check_tolerance, gate_images, run_gate
 from yolo_deploy.extras import require
@@ -100,7 +100,9 @@ def export(source: "Checkpoint | Path", output: Path, options: ExportOptions) ->
         baseline = baseline_of(source) if has_ort or not isinstance(source, Path) else None
         parity = None
         if has_ort and baseline:
-            log.info("Checking the graph against %s on %d images", baseline.name, len(images))
+            log.info(
+                "Checking the graph against %s on %s", baseline.name, counted(len(images), "image")
+            )
             runner = run_artifact(graph, metadata, "onnxruntime")
             parity = run_gate(runner, graph, baseline, images, tolerance)
         if not trt:
@@ -202,7 +204,7 @@ def _lower(
     keep = onnx_graph.select(model, [patterns] if isinstance(patterns, str) else patterns)
     pixels = (graph_input(image, metadata) for image in images)
     if metadata.precision == "int8":
-        log.info("Calibrating INT8 on %d images", len(images))
+        log.info("Calibrating INT8 on %s", counted(len(images), "image"))
         return quantize.to_int8(model, keep, list(pixels), tensorrt=tensorrt)
     if has_ort:
         overflow.check_range(model, keep, pixels)
@@ -230,5 +232,5 @@ def _check_engine(
             raise
         log.warning("The engine was compiled but not run: %s", str(error).partition("\n")[0])
         return None
-    log.info("Checking the engine against %s on %d images", baseline.name, len(images))
+    log.info("Checking the engine against %s on %s", baseline.name, counted(len(images), "image"))
     return run_gate(runner, plan, baseline, images, tolerance)
