@@ -65,7 +65,7 @@ def check_color(color: str) -> None:
 
 
 def swap_red_and_blue(pixels: Pixels) -> Pixels:
-    import cv2  # some 20 times as fast as copying a reversed view
+    import cv2  # faster than copying a reversed view
 
     return np.asarray(cv2.cvtColor(pixels, cv2.COLOR_BGR2RGB))
 

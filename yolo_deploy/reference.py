@@ -41,6 +41,9 @@ class Found(NamedTuple):
     scores: Floats
     classes: Ints
 
+    def in_pixels(self, size: tuple[int, int]) -> "Found":
+        return self._replace(boxes=self.boxes * np.tile(size, 2))
+
 
 def normalise(images: NDArray[np.uint8], dialect: Dialect) -> NDArray[np.float32]:
     """RGB `[N, H, W, 3]` to the network's input, `[N, 3, H, W]`."""

@@ -84,13 +84,14 @@ def command(
             latency.measure(cases, seconds, lambda done: bar.update(task, completed=done))
 
     results = [_result(*entry, cases) for entry in entries]
-    hardware = {"cpu": cpu_name(), "gpus": gpu_names()}
+    cpu, gpus = cpu_name(), gpu_names()
     software = {"yolo-deploy": __version__, "python": platform.python_version()} | versions()
     if json:
+        hardware = {"cpu": cpu, "gpus": gpus}
         show_json({"results": results, "hardware": hardware, "versions": software})
     else:
         _show(results)
-        show(f"\nHardware: {'; '.join([cpu_name(), *hardware['gpus']])}")
+        show(f"\nHardware: {'; '.join([cpu, *gpus])}")
         show(f"Versions: {', '.join(map(' '.join, software.items()))}")
     if plot:
         _plot(results, plot)

@@ -28,7 +28,8 @@ def check_range(model: onnx.ModelProto, keep: set[str], images: Iterable[Pixels]
         if name not in keep and node.op_type not in STAY_FP32
         if (peak := max(peaks.get(tensor, 0) for tensor in (*node.input, *node.output))) > LIMIT
     }
-    for first, peak in overflowing.items():
+    if overflowing:
+        first, peak = next(iter(overflowing.items()))
         flags = " ".join(f"--keep-fp32 {shlex.quote(name)}" for name in overflowing)
         raise YoloDeployError(
             f"parity failed: layer {first} is the first to overflow FP16. It reaches {peak:.3g}, "

@@ -70,8 +70,8 @@ class Trials:
         found = self._found.setdefault(spec, [])
         for output, size in self._run(spec, count)[len(found) : count]:
             usable = output if np.isfinite(output).all() else np.zeros_like(output)
-            boxes, scores, classes = reference.detect(usable, spec, EVAL_CONF, spec.dialect.iou)
-            found.append(Found(boxes * np.tile(size, 2), scores, classes))
+            detected = reference.detect(usable, spec, EVAL_CONF, spec.dialect.iou)
+            found.append(detected.in_pixels(size))
         return found[:count]
 
     def _run(self, spec: Spec, count: int) -> list[tuple[Floats, Size]]:

@@ -23,9 +23,8 @@ class Normalise(nn.Module):
         self.centred = any(dialect.mean)
 
     def forward(self, images: Tensor) -> Tensor:
-        planes = images.float().permute(
-            0, 3, 1, 2
-        )  # TensorRT can only cast uint8, so that is first
+        # TensorRT can only cast uint8, so that is first.
+        planes = images.float().permute(0, 3, 1, 2)
         if self.swap is not None:
             planes = planes.index_select(1, self.swap)
         return (planes - self.mean if self.centred else planes) / self.std

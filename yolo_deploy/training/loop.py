@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import msgspec
-import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.utils.data import DataLoader
@@ -149,8 +148,7 @@ class Trainer:
         picture, dialect = read_picture(sample.image), self.spec.dialect
         pixels = torch.tensor(resize(picture, self.spec.size, dialect.resize), device=self.device)
         output = self.network.eval()(self.normalise(pixels[None])).cpu().numpy()
-        found = reference.detect(output, self.spec, EVAL_CONF, dialect.iou)
-        return found._replace(boxes=found.boxes * np.tile(picture.size, 2))
+        return reference.detect(output, self.spec, EVAL_CONF, dialect.iou).in_pixels(picture.size)
 
     def _parts(self) -> dict[str, Any]:
         return {"network": self.network, "optimizer": self.optimizer, "scaler": self.scaler}
