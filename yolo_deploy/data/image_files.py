@@ -1,6 +1,7 @@
 """Opening an image file with Pillow, whatever state its metadata is in."""
 
 import io
+import numbers
 import struct
 import zlib
 from collections.abc import Iterator
@@ -9,6 +10,8 @@ from typing import IO
 
 from PIL import ExifTags, Image
 from PIL.TiffImagePlugin import IMAGELENGTH, IMAGEWIDTH, TiffImageFile
+
+from yolo_deploy.errors import InputError
 
 MAX_PIXELS = 300_000_000
 FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "TIFF", "GIF", "PPM", "AVIF")
@@ -29,6 +32,19 @@ TIFF_PIXEL_TAGS = {
     *range(256, 260), 262, 266, 273, 274, 277, 278, 279, 281, 284, 292, 293, 317, 320,
     *range(322, 326), 338, 339, 347, *range(512, 522), *range(529, 533),
 }  # fmt: skip
+
+
+def check_max_pixels(max_pixels: object) -> None:
+    """Raise `InputError` unless this is a number of pixels, or None."""
+    whole = isinstance(max_pixels, numbers.Integral) and not isinstance(max_pixels, bool)
+    if max_pixels is not None and not (whole and int(max_pixels) >= 1):  # type: ignore[call-overload]
+        raise InputError(f"max_pixels must be a whole number of at least 1, not {max_pixels!r}")
+
+
+def check_size(size: tuple[int, int], max_pixels: int | None) -> None:
+    """Raise `InputError` if an image of this width and height has more than `max_pixels`."""
+    if max_pixels and size[0] * size[1] > max_pixels:
+        raise InputError(f"the image is {size[0]}x{size[1]}, and max_pixels is {max_pixels:,}")
 
 
 def open_image(file: IO[bytes]) -> Image.Image:

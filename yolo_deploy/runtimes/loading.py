@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Unpack
 
+from yolo_deploy.data.image_files import check_max_pixels
 from yolo_deploy.errors import InputError
 from yolo_deploy.extras import require
 from yolo_deploy.files import StrPath, require_file
@@ -32,6 +33,7 @@ def load(
     precision: str | None = None,
     threads: int | None = None,
     concurrency: int = DEFAULT_CONCURRENCY,
+    max_pixels: int | None = None,
     source_size: tuple[int, int] | None = None,
     max_batch: int | None = None,
     **options: Unpack[CheckpointOptions],
@@ -49,6 +51,8 @@ def load(
         precision: `bf16` in OpenVINO, `fp16` for a checkpoint on a GPU, or the model's own.
         threads: For inference and resizing on the CPU. By default, all that the process may use.
         concurrency: How many batches may run at once.
+        max_pixels: An image with more pixels than this is refused before it is decoded. Pillow's
+            own limit, 179 million unless the application changes it, applies to files as well.
         source_size: For a checkpoint: the (width, height) of frames to resize in the graph.
         max_batch: For a checkpoint: the most images that run as one batch.
         options: For a checkpoint: how to build the network, and what its numbers mean.
@@ -62,17 +66,20 @@ def load(
     if unknown := set(options) - set(CheckpointOptions.__annotations__):
         raise TypeError(f"load() got unexpected keyword arguments: {', '.join(sorted(unknown))}")
     request = Request(runtime, device, precision, threads, concurrency)
+    check_max_pixels(max_pixels)
 
     if FileKind.of(path) is FileKind.CHECKPOINT:
         request.check_suits(path, FileKind.CHECKPOINT)  # before the slow part
         checkpoint = read_checkpoint(path, options)
         return run_checkpoint(
-            checkpoint, device, precision, threads, concurrency, source_size, max_batch
+            checkpoint, device, precision, threads, concurrency, source_size, max_batch, max_pixels
         )
 
     _refuse_options(path, {"source_size": source_size, "max_batch": max_batch, **options})
     metadata = read_metadata(path)
-    runner = run_artifact(path, metadata, runtime, device, precision, threads, concurrency)
+    runner = run_artifact(
+        path, metadata, runtime, device, precision, threads, concurrency, max_pixels
+    )
     where = f"{runner.runtime} on {runner.device.partition(':')[0]}"
     if not metadata.parity or where in metadata.parity.unverified_in:
         message = f"{path} has never been verified in {where}. {verify_advice(path)}"
@@ -135,10 +142,11 @@ def run_artifact(
     precision: str | None = None,
     threads: int | None = None,
     concurrency: int = 1,
+    max_pixels: int | None = None,
 ) -> Runner:
     """`load` for an artifact whose metadata is given, and need not be in the file yet."""
     request = Request(runtime, device, precision, threads, concurrency)
-    return _run(path, path, FileKind.of(path), metadata, request)
+    return _run(path, path, FileKind.of(path), metadata, request, max_pixels)
 
 
 def run_checkpoint(
@@ -149,6 +157,7 @@ def run_checkpoint(
     concurrency: int = 1,
     source_size: tuple[int, int] | None = None,
     max_batch: int | None = None,
+    max_pixels: int | None = None,
 ) -> Runner:
     """`load` for a checkpoint that is already open."""
     metadata = Metadata(
@@ -157,16 +166,23 @@ def run_checkpoint(
         max_batch=DEFAULT_MAX_BATCH if max_batch is None else max_batch,
     )
     request = Request(None, device, precision, threads, concurrency)
-    return _run(checkpoint.network, checkpoint.name, FileKind.CHECKPOINT, metadata, request)
+    return _run(
+        checkpoint.network, checkpoint.name, FileKind.CHECKPOINT, metadata, request, max_pixels
+    )
 
 
 def _run(
-    model: object, name: StrPath, kind: FileKind, metadata: Metadata, request: Request
+    model: object,
+    name: StrPath,
+    kind: FileKind,
+    metadata: Metadata,
+    request: Request,
+    max_pixels: int | None,
 ) -> Runner:
     row, device, precision = choose(name, kind, metadata, request)
     settings = Settings(device, precision, request.threads, request.concurrency)
     with advising(name, row, request):
-        return Runner(row.backend()(model, metadata, settings))
+        return Runner(row.backend()(model, metadata, settings), max_pixels)
 
 
 def _refuse_options(path: Path, options: Mapping[str, object]) -> None:

@@ -28,11 +28,12 @@ class Runner(Stages):
 
     Attributes:
         runtime, device, precision: What `load` chose.
+        max_pixels: The limit on an image that `load` was given, or None.
         spec, metadata: The model's description, with `spec.names` and `metadata.max_batch`.
     """
 
-    def __init__(self, backend: Backend) -> None:
-        super().__init__(backend)
+    def __init__(self, backend: Backend, max_pixels: int | None = None) -> None:
+        super().__init__(backend, max_pixels)
         self._batcher = Batcher(self._slots)
         self._closed = False
         width, height = self.metadata.input_size

@@ -8,6 +8,7 @@ import numpy as np
 
 from yolo_deploy.data.detections import Detections
 from yolo_deploy.data.framing import boxes_in_pixels, to_frame
+from yolo_deploy.data.image_files import check_size
 from yolo_deploy.data.images import Color, ImageLike
 from yolo_deploy.data.resize import resize
 from yolo_deploy.data.threads import Threads
@@ -43,7 +44,8 @@ class Options(NamedTuple):
 class Stages:
     """What every call of a `Runner` is made of. Measurements use the stages one by one."""
 
-    def __init__(self, backend: Backend) -> None:
+    def __init__(self, backend: Backend, max_pixels: int | None = None) -> None:
+        self.max_pixels = max_pixels
         self.metadata, self.spec = backend.metadata, backend.metadata.spec
         self.runtime = backend.runtime
         self.device, self.precision = backend.settings.device, backend.settings.precision
@@ -97,6 +99,7 @@ class Stages:
         """
         rgb = dlpack.read_rgb(image, color, self._resizing_gpu)
         original, source = size_of(rgb), self.metadata.source_size
+        check_size(original, self.max_pixels)
         if source and original != source:
             raise InputError(
                 f"the image is {original}, and this model takes only {source} (--source-size)"
