@@ -1,5 +1,4 @@
 import copy
-import json
 import os
 import resource
 import signal
@@ -13,7 +12,7 @@ import torch
 from torch import nn
 
 import yolo_deploy
-from tests.swatches import OPTIONS, Swatches, assert_scene, lit_cells, scene
+from tests.swatches import OPTIONS, Swatches, assert_scene, scene
 from yolo_deploy import YoloDeployError
 from yolo_deploy.export import onnx_file, to_engine, to_onnx
 from yolo_deploy.runtimes.health import gpu_names
@@ -163,40 +162,6 @@ def test_conf_is_stored_as_a_default_that_a_call_can_change(cli, swatch_onnx, tm
     cli("export", tmp_path / "m.onnx", "-o", tmp_path / "half.onnx", "--precision", "fp16")
     with yolo_deploy.load(tmp_path / "half.onnx") as runner:
         assert (len(runner.predict(scene(2))), len(runner.predict(scene(2), conf=0.25))) == (2, 3)
-
-
-def test_the_users_detections_are_checked_and_recorded(cli, swatch_onnx, scenes, tmp_path):
-    def write(name, shift):
-        lines = [
-            {
-                "source": str(scenes / "JPEGImages" / f"{seed:03}.png"),
-                "xyxy": [[8 * x + shift, 8 * y, 8 * x + 8, 8 * y + 8] for y, x, _, _ in cells],
-                "confidence": [level / 255 for *_, level in cells],
-                "class_id": [colour for _, _, colour, _ in cells],
-            }
-            for seed, cells in enumerate(map(lit_cells, range(9)))
-        ]
-        (tmp_path / name).write_text("\n".join(json.dumps(x, default=int) for x in lines))
-        return tmp_path / name
-
-    path = tmp_path / "m.onnx"
-    cli("export", swatch_onnx, "-o", path, "--expect", write("wrong.jsonl", 4), fails="identify")
-    assert not path.exists()
-    assert (
-        "taken on trust"
-        not in cli("export", swatch_onnx, "-o", path, "--expect", write("a.jsonl", 0)).out
-    )
-    assert read_metadata(path).expected.boxes == 18
-
-    assert "taken on trust" in cli("export", swatch_onnx, "-o", path).out
-    before = read_metadata(path)
-    cli("verify", path, "--expect", write("b.jsonl", 0))
-    assert (read_metadata(path).expected.file, read_metadata(path).parity) == (
-        "b.jsonl",
-        before.parity,
-    )
-    onnx.checker.check_model(path)
-    cli("verify", path, fails="--against")
 
 
 def test_the_source_is_never_the_output(cli, swatch_onnx):

@@ -15,6 +15,7 @@ from tests.random_dialects import (
 from yolo_deploy import InputError
 from yolo_deploy.measure.expected import read_expected
 from yolo_deploy.measure.identify import identify_from_detections
+from yolo_deploy.spec.dialects import read_dialect, to_toml
 from yolo_deploy.spec.spec import Dialect, Size, Spec
 
 PLAIN = Spec(
@@ -73,6 +74,20 @@ def test_what_the_photos_cannot_show_is_listed(identify, photos):
     assert "any iou from 0 to 1" not in match.indistinguishable  # a cell's two boxes overlap
     assert "clip_before_nms = true" in match.indistinguishable
     assert not any("resize" in other for other in match.indistinguishable)
+
+
+def test_a_rule_that_the_lists_leave_open_gets_its_usual_value(identify, photos):
+    """The nearest built-in dialect suppresses across classes, and these boxes never meet."""
+    built_in = read_dialect("abeardear").dialect
+    assert built_in.nms_scope == "all"
+    dialect = structs.replace(built_in, channels_first=False, nms_scope="class")
+    spec = structs.replace(PLAIN, dialect=dialect)
+    network = RandomNetwork(spec, np.random.default_rng(0), flat=False)
+    conf = threshold_for(network, spec, photos, boxes=1)
+    match = identify(network, detections(network, spec, photos, conf), PLAIN.names)
+    assert (match.spec.dialect.nms_scope, match.spec.dialect.iou) == ("class", 0.5)
+    assert {"nms_scope", "iou"} <= set(match.untested)
+    assert 'nms_scope = "class"  # untested' in to_toml(match.spec, match.untested)
 
 
 def test_a_list_that_no_rule_makes_fails_at_the_last_stage(identify, photos):

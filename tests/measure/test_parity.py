@@ -14,10 +14,12 @@ from yolo_deploy import YoloDeployError
 from yolo_deploy.export.source import from_checkpoint
 from yolo_deploy.measure.baseline import Baseline
 from yolo_deploy.measure.parity import check_parity
+from yolo_deploy.measure.selection import selection_fault
 from yolo_deploy.measure.textures import textured
 from yolo_deploy.networks.checkpoint import from_module
-from yolo_deploy.runtimes.backends.open_vino import OpenVinoBackend
 from yolo_deploy.runtimes.loading import run_checkpoint
+from yolo_deploy.spec.artifacts import read_metadata
+from yolo_deploy.spec.reference import Found
 
 
 def swap_channels(model):
@@ -66,35 +68,51 @@ def test_the_sound_file_passes_in_every_runtime(cli, bundled_onnx, photos):
     assert "onnxruntime on cpu and openvino on cpu" in cli("inspect", bundled_onnx).out
 
 
-def test_a_file_that_is_wrong_in_one_runtime_is_not_written(
-    cli, swatch_onnx, tmp_path, monkeypatch
-):
-    run = OpenVinoBackend.run
-    monkeypatch.setattr(
-        OpenVinoBackend,
-        "run",
-        lambda self, images, *rest: run(self, [x // 2 for x in images], *rest),
-    )
-    cli("export", swatch_onnx, "-o", tmp_path / "m.onnx", fails="in openvino on cpu, the network")
-    assert not list(tmp_path.iterdir())
+class PicksTheBetterBox(Swatches):
+    """In a dark cell, the export picks another box than PyTorch does, as a tie can make it."""
+
+    def __init__(self, darker_than):
+        super().__init__()
+        self.darker_than = darker_than
+
+    def forward(self, images):
+        cells = super().forward(images - 0.3)
+        moved = (cells[..., 3:4] < self.darker_than) * torch.onnx.is_in_onnx_export()
+        return cells + 0.2 * moved * (torch.arange(13) == 4)
 
 
-def test_a_runtime_that_cannot_load_it_is_marked_unverified(
-    cli, swatch_onnx, tmp_path, monkeypatch
-):
-    def refuse(*arguments):
-        raise yolo_deploy.RuntimeFailure("no such operator")
+def test_faint_boxes_count_only_where_there_are_no_others(tmp_path):
+    def export(darker_than, images):
+        module, path = PicksTheBetterBox(darker_than), tmp_path / "m.onnx"
+        return yolo_deploy.export.to_onnx(module, path, images=images, max_batch=1, **OPTIONS)
 
-    path = tmp_path / "m.onnx"
-    with monkeypatch.context() as patch:
-        patch.setattr(OpenVinoBackend, "__init__", refuse)
-        assert "no such operator" in cli("export", swatch_onnx, "-o", path).err
-    assert "unverified in openvino on cpu" in cli("inspect", path).out
-    cli("verify", path, "--against", swatch_onnx, "--runtime", "onnxruntime")
-    with pytest.warns(UserWarning, match="never been verified in openvino"):
-        yolo_deploy.load(path, runtime="openvino")
-    cli("verify", path, "--against", swatch_onnx)
-    assert "unverified" not in cli("inspect", path).out
+    dark = np.zeros((32, 32, 3), np.uint8)
+    assert export(1e-4, [dark, scene(2)]).parity.boxes_compared == 3
+    for darker_than, images in [(1e-4, [dark]), (0.4, [dark, scene(2)])]:
+        with pytest.raises(YoloDeployError, match="the network differs"):
+            export(darker_than, images)
+
+
+def test_an_iou_of_zero_excuses_no_lost_box(swatch_onnx):
+    cells = np.zeros((16, 13))
+    cells[[0, 15]] = [1, 0, 0, 0.9, 0.5, 0.5, 1, 1, 0, 0, 0, 0, 0]  # two corners of the grid
+    both = Found(np.array([[0, 0, 1, 1], [3, 3, 4, 4]]) / 4, np.full(2, 0.9), np.zeros(2, int))
+    arguments = read_metadata(swatch_onnx), (0.1, 0.0)
+    assert selection_fault(cells.ravel(), both, *arguments) is None
+    assert "keeps 1 others" in selection_fault(cells.ravel(), both.rows(np.s_[:1]), *arguments)
+
+
+def test_the_images_run_grow_in_step_with_max_batch(cli, swatch_onnx, tmp_path, monkeypatch):
+    sizes, infer = [], yolo_deploy.Runner.infer
+
+    def counting(self, images, thresholds):
+        sizes.append(len(images))
+        return infer(self, images, thresholds)
+
+    monkeypatch.setattr(yolo_deploy.Runner, "infer", counting)
+    said = cli("export", swatch_onnx, "-o", tmp_path / "m.onnx", "--max-batch", 100).out
+    assert set(sizes) == {*range(1, 9), 16, 32, 64, 100}
+    assert "12 batch sizes from 1 to 100" in said
 
 
 @pytest.mark.parametrize("precision", ["fp32", "int8"])
@@ -138,7 +156,7 @@ def test_tolerance_scales_the_limits(cli, swatch_onnx, swatch_checkpoint, tmp_pa
     command = "verify", tmp_path / "m.onnx", "--against", *swatch_checkpoint[:3], "--json"
     cli(*command, fails="the network differs")
     record = cli(*command, "--tolerance", 20).json
-    assert (record["tolerance"], record["boxes_compared"]) == (20, 6 * 32)
+    assert (record["tolerance"], record["boxes_compared"]) == (20, 6 * 16)
     assert 5e-4 <= record["score_error"] < 2e-3
 
 

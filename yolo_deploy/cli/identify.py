@@ -21,6 +21,7 @@ from yolo_deploy.measure.identify import (
     identify_from_labels,
 )
 from yolo_deploy.measure.identify.network import Network
+from yolo_deploy.measure.identify.variations import LIST_KEYS
 from yolo_deploy.spec.dialects import to_toml
 from yolo_deploy.spec.kinds import FileKind
 from yolo_deploy.spec.names import read_names
@@ -47,6 +48,9 @@ def command(
             help="Write the dialect file. [default: print it]",
         ),
     ] = None,
+    overwrite: Annotated[
+        bool, Option("--overwrite", help="Replace the output file if it exists.")
+    ] = False,
     split: flags.Split = None,
     max_images: Annotated[
         int, Option(min=2, help="With --data, the most that a close call may use.")
@@ -61,6 +65,7 @@ def command(
     if output:
         if output.suffix.lower() != ".toml":
             raise InputError(f"a dialect file's name ends in .toml, and {output} does not")
+        _refuse_to_replace(output, overwrite)
         require_writable(output)
 
     found: Match | Identity
@@ -75,8 +80,10 @@ def command(
         with _steps() as on_step:
             found = identify_from_labels(network, samples, names, max_images, on_step)
 
-    text = None if found.failure else f"# {_summary(found)}\n{to_toml(found.spec)}"
+    untested = found.untested if isinstance(found, Match) else LIST_KEYS
+    text = None if found.failure else f"# {_summary(found)}\n{to_toml(found.spec, untested)}"
     if output and text:
+        _refuse_to_replace(output, overwrite)  # the search takes long enough for a file to appear
         with staged(output) as scratch:
             scratch.write_text(text, encoding="utf-8")
     if json:
@@ -94,6 +101,11 @@ def command(
         if output
         else "Save this as my.toml, for --dialect."
     )
+
+
+def _refuse_to_replace(output: Path, overwrite: bool) -> None:
+    if output.exists() and not overwrite:
+        raise InputError(f"{output} already exists. Choose another name, or add --overwrite.")
 
 
 def _open(path: Path, options: CheckpointOptions) -> tuple[Network, tuple[str, ...] | None]:
@@ -119,9 +131,10 @@ def _steps() -> Iterator[Callable[[str], None]]:
 def _summary(found: Match | Identity) -> str:
     if isinstance(found, Identity):
         return f"mAP {found.map_11point:.4f} on {counted(found.images, 'labelled image')}."
+    ties = f", except for {counted(found.near_ties, 'near tie')}" if found.near_ties else ""
     return (
         f"Gives your {counted(found.boxes, 'detection')} at conf {found.conf:.3g}, to within "
-        f"{found.score_error:.1e} in scores and {found.box_error:.1e} in boxes."
+        f"{found.score_error:.1e} in scores and {found.box_error:.1e} in boxes{ties}."
     )
 
 

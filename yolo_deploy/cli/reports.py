@@ -15,7 +15,7 @@ def describe_checks(metadata: Metadata) -> str:
                 "one. To compare them, give your photos with --images."
             )
     if metadata.expected:
-        lines.append(f"Detections {describe_expected(metadata.expected)}")
+        lines.append(f"Dialect {describe_expected(metadata.expected)}")
     else:
         lines.append(
             f"The dialect {metadata.spec.dialect.name} was taken on trust: to check it, give your "
@@ -28,7 +28,9 @@ def describe_parity(parity: Parity) -> str:
     """A line for the whole, and an indented line for each step."""
     where = " and ".join(parity.runtimes) or f"{parity.runtime} on {parity.device}"
     facts = [f"{where} in {parity.precision}", counted(parity.images, "image")]
-    if parity.largest_batch and parity.largest_batch > 1:
+    if 0 < len(parity.batch_sizes) < (parity.largest_batch or 0):
+        facts.append(f"{len(parity.batch_sizes)} batch sizes from 1 to {parity.largest_batch}")
+    elif parity.largest_batch and parity.largest_batch > 1:
         facts.append(f"batches of 1 to {parity.largest_batch}")
     if parity.tolerance != 1:
         facts.append(f"tolerance x{parity.tolerance:g}")
@@ -36,9 +38,13 @@ def describe_parity(parity: Parity) -> str:
         f"passed against {parity.against}: {', '.join(facts)}",
         f"network: largest error {parity.score_error:.1e} in scores and {parity.box_error:.1e} "
         f"in boxes, over {parity.boxes_compared} boxes",
-        f"decode and NMS: {parity.nms_detections} detections equal a plain greedy loop's",
+        f"decode and NMS: {parity.nms_detections} detections match a plain greedy loop's",
         f"final detections: {_describe_agreement(parity)}",
     ]
+    if parity.passed_earlier:
+        lines.append(f"passed an earlier check in {' and '.join(parity.passed_earlier)}")
+    if parity.failed_in:
+        lines.append(f"failed in {' and '.join(parity.failed_in)}, where `load` refuses to run it")
     if parity.unverified_in:
         lines.append(f"unverified in {' and '.join(parity.unverified_in)}, which could not load it")
     if parity.resize_error is not None:
@@ -47,12 +53,25 @@ def describe_parity(parity: Parity) -> str:
 
 
 def describe_expected(expected: Expected) -> str:
-    """One line."""
-    return (
-        f"equal those in {expected.file}: {expected.boxes} over conf {expected.conf:.3g} in "
-        f"{counted(expected.images, 'image')}, within {expected.score_error:.1e} in scores and "
-        f"{expected.box_error:.1e} in boxes"
-    )
+    """A line for the whole, and indented lines for what differs and what was not tested."""
+    network = f" with the network of {expected.network}" if expected.network else ""
+    lines = [
+        f"checked against {expected.file}{network}: {counted(expected.images, 'image')}",
+        f"{counted(expected.boxes, 'detection')} over conf {expected.conf:.3g} match, within "
+        f"{expected.score_error:.1e} in scores and {expected.box_error:.1e} in boxes",
+    ]
+    if expected.near_ties:
+        lines.append(
+            f"the lists differ in {expected.near_ties} more: near ties that this much noise can tip"
+        )
+    if expected.untested is None:
+        lines.append("an older release made this check, and it may have left settings untested")
+    elif expected.untested:
+        lines.append(
+            f"not tested, since other values fit too: {', '.join(expected.untested)}. Compare "
+            "these with your code, or give more photos and a lower conf threshold."
+        )
+    return "\n  ".join(lines)
 
 
 def describe_float_layers(metadata: Metadata) -> str:

@@ -26,6 +26,9 @@ def command(
     runtime: Annotated[str | None, Option(help="[default: every one that is installed]")] = None,
     device: flags.Device = None,
     precision: flags.RunPrecision = None,
+    record: Annotated[
+        bool, Option("--record", help="Store the result in the .onnx file, which changes it.")
+    ] = False,
     json: flags.Json = False,
 ) -> None:
     checked = verify(
@@ -38,6 +41,7 @@ def command(
         runtime=runtime,
         device=device,
         precision=precision,
+        record=record,
     )
     if json:
         show_json((msgspec.to_builtins(checked.parity) or {}) | {"expected": checked.expected})

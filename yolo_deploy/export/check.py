@@ -2,6 +2,7 @@
 
 import logging
 import math
+import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,16 +16,18 @@ from yolo_deploy.data.images import ImageLike
 from yolo_deploy.data.resize import resample
 from yolo_deploy.data.views import Pixels
 from yolo_deploy.errors import InputError, RuntimeFailure, counted
+from yolo_deploy.export.images import at_network_size, sampled
 from yolo_deploy.extras import require
 from yolo_deploy.files import StrPath
-from yolo_deploy.measure.baseline import Baseline
-from yolo_deploy.measure.expected import ExpectedFile, check_expected, read_expected
-from yolo_deploy.measure.parity import check_parity
+from yolo_deploy.measure.baseline import Baseline, fingerprint
+from yolo_deploy.measure.expected import check_expected, read_expected
+from yolo_deploy.measure.parity import ParityError, check_parity
 from yolo_deploy.runtimes.backends import table
+from yolo_deploy.runtimes.fingerprint import take_fingerprint
 from yolo_deploy.runtimes.loading import run_artifact
 from yolo_deploy.runtimes.runner import Runner
 from yolo_deploy.spec.kinds import FileKind
-from yolo_deploy.spec.metadata import Metadata
+from yolo_deploy.spec.metadata import Expected, Metadata
 from yolo_deploy.spec.spec import Spec
 from yolo_deploy.spec.tensors import IMAGES, RESIZED
 
@@ -33,42 +36,65 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Checker:
-    """What artifacts must equal: a baseline, the user's own detections, or both."""
+    """What artifacts must equal: a baseline, which may itself have given the user's detections."""
 
-    baseline: Baseline | None
-    expected: ExpectedFile | None
+    baseline: Baseline
     tolerance: float
+    expected: Expected | None  # the record of the baseline's pass of `--expect`
+    photos: Sequence[Path] = ()  # those of `--expect`, on which artifacts are compared too
 
     @classmethod
-    def of(cls, baseline: Baseline | None, expect: StrPath | None, tolerance: float) -> Self:
-        """Reads and checks the options now, before the slow work."""
+    def of(
+        cls, baseline: Baseline, metadata: Metadata, expect: StrPath | None, tolerance: float
+    ) -> Self:
+        """Checks the options and runs `--expect` now, before the slow work."""
         if not 0 < tolerance < math.inf:
             raise InputError(f"tolerance must be a positive number, not {tolerance}")
-        return cls(baseline, read_expected(expect) if expect else None, tolerance)
+        if not expect:
+            return cls(baseline, tolerance, metadata.expected)
+        file = read_expected(expect, metadata.max_det)
+        log.info("Comparing %s with the detections in %s", baseline.name, file.path.name)
+        record = check_expected(baseline, metadata, file)
+        return cls(baseline, tolerance, record, [photo.path.resolve() for photo in file.photos])
 
     def by_runtime(
         self, path: Path, metadata: Metadata, images: Sequence[ImageLike]
     ) -> list[Metadata]:
         """The records of a pass in each runtime that `load` may use, the default first.
 
-        A runtime that cannot load the file is recorded as unverified, unless none can.
+        The default runtime must not disagree. Another that does is recorded as failed, and a
+        runtime that cannot load the file is recorded as unverified, unless none can.
         """
-        passes, failures = [], {}
+        passes, unloadable, failed = [], {}, {}
         rows = table.usable(FileKind.of(path), metadata)
         ways: list[tuple[str | None, str | None]] = [(row.runtime, row.device) for row in rows]
         for runtime, device in ways or [(None, None)]:  # with none, loading says what to install
+            where = f"{runtime} on {device}"
             try:
                 runner = run_artifact(path, metadata, runtime, device, metadata.precision)
             except RuntimeFailure as error:
-                failures[f"{runtime} on {device}"] = error
+                unloadable[where] = error
                 continue
-            with runner:
-                passes.append(self.in_runner(runner, path, images))
+            try:
+                with runner:
+                    passes.append(self.in_runner(runner, path, images))
+            except (ParityError, RuntimeFailure) as error:
+                if not passes or runtime == ways[0][0]:
+                    raise
+                failed[where] = (
+                    str(error).partition("\n")[0].removeprefix(f"parity failed: in {where}, ")
+                )
         if not passes:
-            raise next(iter(failures.values()))
-        for where, failure in failures.items():
+            raise next(iter(unloadable.values()))
+        for where, failure in unloadable.items():
             log.warning("It is marked unverified in %s, which cannot load it: %s", where, failure)
-        return [_with_unverified(each, tuple(failures)) for each in passes]
+        for where, reason in failed.items():
+            log.warning("It is marked as failed in %s, and will never run there: %s", where, reason)
+        gaps = {"unverified_in": tuple(unloadable), "failed_in": tuple(failed)}
+        return [
+            structs.replace(each, parity=each.parity and structs.replace(each.parity, **gaps))
+            for each in passes
+        ]
 
     def in_runner(
         self,
@@ -79,22 +105,28 @@ class Checker:
     ) -> Metadata:
         """The runner's metadata with the records of a pass. Raises `InputError` otherwise."""
         metadata, where = runner.metadata, f"{runner.runtime} on {runner.device}"
-        if baseline := self.baseline:
-            count = counted(len(images), "image")
-            log.info("Checking against %s in %s, with %s", baseline.name, where, count)
-            resize = _graph_resize(path, runner.spec) if metadata.source_size else None
-            parity = check_parity(runner, baseline, images, self.tolerance, resize, batch_sizes)
-            metadata = structs.replace(metadata, parity=parity)
-        if self.expected:
-            metadata = structs.replace(metadata, expected=check_expected(runner, self.expected))
-        return metadata
+        images = [*images, *self._further_photos(images, metadata)]
+        count = counted(len(images), "image")
+        log.info("Checking against %s in %s, with %s", self.baseline.name, where, count)
+        resize = _graph_resize(path, runner.spec) if metadata.source_size else None
+        parity = check_parity(runner, self.baseline, images, self.tolerance, resize, batch_sizes)
+        return structs.replace(
+            metadata, parity=parity, expected=self.expected, fingerprint=take_fingerprint(runner)
+        )
+
+    def _further_photos(self, images: Sequence[ImageLike], metadata: Metadata) -> list[ImageLike]:
+        """The photos of `--expect` that are not among the images and did not calibrate INT8."""
+        given = {Path(image).resolve() for image in images if isinstance(image, str | os.PathLike)}
+        return [
+            photo
+            for photo in sampled([each for each in dict.fromkeys(self.photos) if each not in given])
+            if fingerprint(at_network_size(photo, metadata.spec)) not in metadata.calibration
+        ]
 
 
 def combined(passes: Sequence[Metadata]) -> Metadata:
     """The first's metadata, with a record that names every runtime and has the worst figures."""
     records = [each.parity for each in passes if each.parity]
-    if not records:
-        return passes[0]
     first = records[0]
     resize_errors = [each.resize_error for each in records if each.resize_error is not None]
     parity = structs.replace(
@@ -104,16 +136,16 @@ def combined(passes: Sequence[Metadata]) -> Metadata:
         precision=first.precision,
         runtimes=tuple(dict.fromkeys(name for record in records for name in record.runtimes)),
         unverified_in=records[-1].unverified_in,
+        failed_in=records[-1].failed_in,
         score_error=max(record.score_error for record in records),
         box_error=max(record.box_error for record in records),
         resize_error=max(resize_errors, default=None),
     )
-    return structs.replace(passes[0], parity=parity)
-
-
-def _with_unverified(metadata: Metadata, runtimes: tuple[str, ...]) -> Metadata:
-    parity = metadata.parity and structs.replace(metadata.parity, unverified_in=runtimes)
-    return structs.replace(metadata, parity=parity)
+    # Other runtimes are held to the fingerprint of the precision that the file is stored in.
+    stored = (x for x in passes if x.parity and x.parity.precision == x.precision)
+    return structs.replace(
+        passes[0], parity=parity, fingerprint=next(stored, passes[0]).fingerprint
+    )
 
 
 def _graph_resize(path: Path, spec: Spec) -> Callable[[Pixels], Pixels]:

@@ -100,7 +100,8 @@ def export(source: Source, output: Path, options: ExportOptions) -> Metadata:
         require("onnxruntime")  # it measures the ranges of the layers
     from yolo_deploy.export import lowering, writer
 
-    checker = Checker.of(source.baseline(), options.get("expect"), options.get("tolerance", 1.0))
+    expect, tolerance = options.get("expect"), options.get("tolerance", 1.0)
+    checker = Checker.of(source.baseline(), metadata, expect, tolerance)
     wish = lowering.Wish.of(metadata, kind, listed_images(options.get("images")), options)
     attempts = lowering.attempts(source.network(), source.metadata.precision, wish)
 
@@ -113,7 +114,7 @@ def export(source: Source, output: Path, options: ExportOptions) -> Metadata:
             settings = writer.EngineSettings(trt, None, throughput, options.get("architecture"))
             return writer.write_engine(attempt, scratch, metadata, checker, settings)
 
-        written = writer.first_that_passes(attempts, write)
+        written = writer.first_that_passes(attempts, write, lambda each: not each.failed_in)
         write_metadata(scratch, written)
     if not written.parity:
         log.warning("%s is marked unverified. %s", output, verify_advice(output, source.name))

@@ -67,7 +67,7 @@ def plan(source: Source, output: Path, options: ExportOptions) -> Metadata:
     if size := given.get("source_size"):
         given["source_size"] = Size(*size)
 
-    inherited = ("max_batch", "conf", "float_layers", *BUILT_IN)
+    inherited = ("max_batch", "conf", "float_layers", "expected", *BUILT_IN)
     settings = {name: given.get(name, getattr(start, name)) for name in inherited}
     precision = given.get("precision", DEFAULT_PRECISION[kind])
     metadata = Metadata(spec=start.spec, precision=precision, **settings)

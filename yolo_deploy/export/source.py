@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 from yolo_deploy.errors import InputError
 from yolo_deploy.extras import require
 from yolo_deploy.measure.baseline import Baseline
-from yolo_deploy.runtimes.loading import options_for, read_checkpoint, run_artifact
+from yolo_deploy.runtimes.loading import load, options_for, read_checkpoint
 from yolo_deploy.spec.artifacts import read_metadata
 from yolo_deploy.spec.kinds import FileKind
 from yolo_deploy.spec.metadata import Metadata
@@ -77,12 +77,7 @@ def _from_onnx(path: Path) -> Source:
         return read_part(path, NETWORK_INPUT, NETWORK_OUTPUT)
 
     def baseline() -> Baseline:
-        runner = run_artifact(path, metadata, device="cpu", precision=metadata.precision)
-        return Baseline(
-            path.name,
-            metadata.precision,
-            metadata.input_size,
-            lambda pixels: runner.infer(list(pixels), runner.thresholds()).network_output,
-        )
+        runner = load(path, device="cpu", precision=metadata.precision, concurrency=1)
+        return Baseline.of(path.name, runner)
 
     return Source(path.name, path, metadata, True, network, baseline)

@@ -1,7 +1,10 @@
 """The checks of an export, run on an artifact that exists."""
 
+import logging
+import os
 from collections.abc import Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 from msgspec import structs
 
@@ -10,14 +13,25 @@ from yolo_deploy.errors import InputError
 from yolo_deploy.export.check import Checker, combined
 from yolo_deploy.export.images import Images, distinct, listed_images, or_generated
 from yolo_deploy.export.source import open_source
-from yolo_deploy.files import StrPath
+from yolo_deploy.files import StrPath, require_writable
 from yolo_deploy.measure.baseline import Baseline
+from yolo_deploy.measure.parity import ParityError
 from yolo_deploy.runtimes.loading import options_for, run_artifact
-from yolo_deploy.spec.artifacts import read_metadata, replace_metadata
+from yolo_deploy.spec.artifacts import read_metadata, sidecar, update_metadata
 from yolo_deploy.spec.kinds import LIMITS, FileKind
-from yolo_deploy.spec.metadata import FORMAT_VERSION, Metadata, Parity
+from yolo_deploy.spec.metadata import Metadata
 from yolo_deploy.spec.options import CheckpointOptions
 from yolo_deploy.spec.spec import Spec
+
+log = logging.getLogger(__name__)
+
+
+class Way(NamedTuple):
+    """How to run a file. None leaves the choice open."""
+
+    runtime: str | None
+    device: str | None
+    precision: str | None
 
 
 def verify(
@@ -31,47 +45,86 @@ def verify(
     runtime: str | None = None,
     device: str | None = None,
     precision: str | None = None,
+    record: bool = False,
 ) -> Metadata:
     """Return the artifact's metadata with only this run's records, or raise `InputError`.
 
-    The artifact records a pass of `expect`, and an engine also records its parity.
+    With `record`, the records are stored in the artifact. An engine's sidecar takes them even
+    without it, where it can be written.
     """
     if FileKind.of(artifact) is FileKind.CHECKPOINT:
         raise InputError(f"verify checks an .onnx or .engine file, not {artifact}")
     if not against and not expect:
         raise InputError("say what to compare with: --against SOURCE, --expect FILE.jsonl or both")
     stored = read_metadata(artifact)
+    if record:
+        _require_recordable(artifact)
     options = options_for(against or artifact, [against or artifact], options)
-    baseline = _baseline(artifact, stored, against, options) if against else None
-    checker = Checker.of(baseline, expect, tolerance)
-    pictures = _unseen(listed_images(images), stored, baseline) if baseline else []
+    # A runtime that failed before is tried again only if it is asked for by name.
+    metadata = structs.replace(stored, parity=None if runtime else stored.parity, expected=None)
+    way = Way(runtime, device, precision)
 
-    blank = structs.replace(stored, parity=None, expected=None)
-    if runtime or device or precision:
-        with run_artifact(artifact, blank, runtime, device, precision) as runner:
-            checked = checker.in_runner(runner, artifact, pictures)
-    else:
-        passes = checker.by_runtime(artifact, blank, pictures)
-        if stored.tuning and stored.tuning.precision != stored.precision:
-            with run_artifact(artifact, blank) as runner:
-                passes.insert(0, checker.in_runner(runner, artifact, pictures))
-        checked = combined(passes)
+    if against:
+        baseline = _baseline(artifact, stored, against, options)
+        checker = Checker.of(baseline, metadata, expect, tolerance)
+        pictures = _unseen(listed_images(images), stored, baseline)
+        checked = _check(checker, artifact, metadata, pictures, way)
+    else:  # the file's own network stands in for its source
+        with run_artifact(
+            artifact, metadata, runtime, device, precision or stored.precision
+        ) as own:
+            checker = Checker.of(Baseline.of(artifact.name, own), metadata, expect, tolerance)
+            checked = _check(checker, artifact, metadata, [], way)
+    failed_in = checked.failed_in
+    if not against:  # a file that agrees with itself has passed no parity check
+        checked = structs.replace(checked, parity=None)
 
-    renewed = checked.parity if checked.parity and _renews(checked.parity, stored) else None
-    if renewed or checked.expected:
-        parity, expected = renewed or stored.parity, checked.expected or stored.expected
-        version = stored.format_version if stored.eight_bit_weights else FORMAT_VERSION
-        records = {"parity": parity, "expected": expected, "format_version": version}
-        replace_metadata(artifact, structs.replace(stored, **records))
+    if record:
+        update_metadata(artifact, _records(stored, checked))
+    elif stored.engine:
+        try:
+            _require_recordable(artifact)
+            update_metadata(artifact, _records(stored, checked))
+        except InputError as error:
+            log.warning("The engine passed, but that is not recorded: %s", error)
+    if failed_in:
+        raise ParityError(f"parity failed: it gives wrong results in {' and '.join(failed_in)}.")
     return checked
 
 
-def _renews(parity: Parity, stored: Metadata) -> bool:
-    """An ONNX file keeps the record of its export, unless this one fills that record's gaps."""
-    if stored.engine or not stored.parity:
-        return True
-    gaps = set(stored.parity.unverified_in)
-    return bool(gaps) and gaps <= set(parity.runtimes)
+def _check(
+    checker: Checker, artifact: Path, metadata: Metadata, images: Sequence[ImageLike], way: Way
+) -> Metadata:
+    """Check the one way that was asked for, or else every way in which `load` may run the file."""
+    passes = [] if any(way) else checker.by_runtime(artifact, metadata, images)
+    if any(way) or (metadata.tuning and metadata.tuning.precision != metadata.precision):
+        with run_artifact(artifact, metadata, *way) as runner:
+            passes.insert(0, checker.in_runner(runner, artifact, images))
+    return combined(passes)
+
+
+def _require_recordable(artifact: Path) -> None:
+    path = sidecar(artifact) if FileKind.of(artifact) is FileKind.ENGINE else artifact
+    if not os.access(path, os.W_OK):
+        raise InputError(f"{path} is read-only")
+    require_writable(path)
+
+
+def _records(stored: Metadata, checked: Metadata) -> dict[str, object]:
+    """What this run adds to the metadata. A runtime that it did not try keeps its standing."""
+    records: dict[str, object] = {"expected": checked.expected} if checked.expected else {}
+    if not (parity := checked.parity):
+        return records
+    if before := stored.parity:
+        tried = {*parity.passed_in, *parity.failed_in}
+        parity = structs.replace(
+            parity,
+            passed_earlier=tuple(each for each in before.passed_in if each not in tried),
+            failed_in=parity.failed_in + tuple(x for x in before.failed_in if x not in tried),
+        )
+    if parity.precision == stored.precision:
+        records["fingerprint"] = checked.fingerprint
+    return records | {"parity": parity}
 
 
 def _baseline(

@@ -8,7 +8,6 @@ from typing import NamedTuple, TypeVar
 
 from msgspec import structs
 
-from yolo_deploy.errors import RuntimeFailure
 from yolo_deploy.export.check import Checker, combined
 from yolo_deploy.export.engine import build_engine, first_gpu
 from yolo_deploy.export.lowering import Attempt
@@ -35,14 +34,29 @@ class EngineSettings(NamedTuple):
     architecture: str | None = None
 
 
-def first_that_passes(attempts: Iterable[Attempt], write: Callable[[Attempt], Result]) -> Result:
-    """Write each attempt over the last, until one passes. Raises the last `ParityError`."""
+def first_that_passes(
+    attempts: Iterable[Attempt],
+    write: Callable[[Attempt], Result],
+    everywhere: Callable[[Result], bool],
+) -> Result:
+    """Write each attempt over the last, until one passes in every runtime.
+
+    If none does, the first that passes in the default runtime stays written. If there is none of
+    those either, this raises the last `ParityError`.
+    """
+    partly: tuple[Attempt, Result] | None = None
     for attempt in attempts:
         try:
-            return write(attempt)
+            result = write(attempt)
         except ParityError as error:
             failure = error.with_traceback(None)  # which would keep the network in memory
-    raise failure
+            continue
+        if everywhere(result):
+            return result
+        partly = partly or (attempt, result)
+    if not partly:
+        raise failure
+    return partly[1] if partly[0] is attempt else write(partly[0])
 
 
 def write_graph(
@@ -71,9 +85,9 @@ def write_engine(
     with tempfile.TemporaryDirectory(prefix="yolo-deploy-") as work:
         metadata = write_graph(attempt, graph := Path(work, "model.onnx"), metadata)
         with run_artifact(graph, metadata, device="cpu") as runner:
-            checker.in_runner(runner, graph, attempt.images, [min(2, metadata.max_batch)])
+            on_cpu = checker.in_runner(runner, graph, attempt.images, [min(2, metadata.max_batch)])
         engine = build_engine(graph=graph, plan=path, metadata=metadata, **settings._asdict())
-    metadata = structs.replace(metadata, engine=engine)
+    metadata = structs.replace(on_cpu, engine=engine, parity=None)
     reason = "there is no usable GPU here"
     try:
         if first_gpu():
@@ -82,10 +96,5 @@ def write_engine(
         if not settings.trt.rtx:  # only tensorrt-rtx builds for GPUs other than this one
             raise
         reason = str(error).partition("\n")[0]
-    if checker.expected:
-        raise RuntimeFailure(
-            f"--expect runs the engine, but {reason}. Build without it, and give it to "
-            "`yolo-deploy verify` on the target."
-        )
     log.warning("The engine was compiled but not run: %s.", reason)
     return metadata

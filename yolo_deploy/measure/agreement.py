@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from yolo_deploy.measure.selection import same_rows
+from yolo_deploy.measure.selection import Noise, same_rows
 from yolo_deploy.spec.reference import Found, overlap
 
 PARTNER_IOU = 0.7
@@ -44,7 +44,7 @@ def agreement(reference: Sequence[Found], own: Sequence[Found], conf: float) -> 
 
 def _count_partners(side: Found, other: Found, conf: float) -> tuple[int, int]:
     close = overlap(side.boxes[:, None], other.boxes) >= PARTNER_IOU
-    alike = (close & (side.classes[:, None] == other.classes)) | same_rows(side, other)
+    alike = (close & (side.classes[:, None] == other.classes)) | same_rows(side, other, Noise())
     strong_enough = other.scores >= conf - min(SCORE_SLACK, SLACK_SHARE * conf)
     has_partner = (alike & strong_enough).any(axis=1)
     counted = side.scores > conf

@@ -3,11 +3,13 @@
 import hashlib
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import Self
 
 import numpy as np
 
 from yolo_deploy.data.views import Pixels
 from yolo_deploy.errors import InputError
+from yolo_deploy.runtimes.runner import Runner
 from yolo_deploy.spec.reference import Floats
 from yolo_deploy.spec.spec import Size
 
@@ -21,6 +23,15 @@ class Baseline:
     size: Size
     run: Callable[[Pixels], Floats]  # RGB [N, H, W, 3] to the network's output, [N, width]
     _outputs: dict[str, Floats] = field(default_factory=dict, init=False)
+
+    @classmethod
+    def of(cls, name: str, runner: Runner) -> Self:
+        """The network of an artifact, as this Runner runs it."""
+
+        def run(pixels: Pixels) -> Floats:
+            return runner.infer(list(pixels), runner.thresholds()).network_output
+
+        return cls(name, runner.precision, runner.metadata.input_size, run)
 
     def output(self, pixels: Pixels) -> Floats:
         """The network's output for one image on its own. Each image runs only once."""

@@ -18,22 +18,19 @@ from yolo_deploy.measure.selection import selection_fault
 from yolo_deploy.measure.textures import extreme_frames, textured
 from yolo_deploy.runtimes.runner import Runner
 from yolo_deploy.spec import reference
-from yolo_deploy.spec.kinds import LIMITS, LOOSEST_LIMITS, Limits
+from yolo_deploy.spec.kinds import LIMITS, LOOSEST_LIMITS, LOW_CONF, Limits
 from yolo_deploy.spec.metadata import DEFAULT_CONF, DEFAULT_MAX_DET, Parity
 from yolo_deploy.spec.reference import Floats, Found
 
-LOW_CONF = 0.001
 # For a precision that is judged by its detections
 MISSES, MOST_MISSES = 0.1, 0.2  # the share without a partner: as a rule, and at any tolerance
 LEAST_IMAGES, LEAST_BOXES = 16, 16
 BATCH_DRIFT = 2  # times the error that the same image has on its own
+EVERY_BATCH_UP_TO = 8
 
 
 class ParityError(InputError):
     """The artifact ran, and its results are wrong."""
-
-    def __init__(self, reason: str) -> None:
-        super().__init__(f"parity failed: {reason}")
 
 
 class _Probe(NamedTuple):
@@ -51,11 +48,11 @@ def check_parity(
 ) -> Parity:
     """Return the record of a pass, or raise `ParityError`.
 
-    Each image runs alone, and then in batches of every size unless `batch_sizes` says otherwise.
+    Each image runs alone, and then in batches of several sizes unless `batch_sizes` says otherwise.
     `graph_resize` gives the pixels that a graph with a source size makes of one frame.
     Raises `InputError` if the images are too few for a verdict.
     """
-    metadata, spec = runner.metadata, runner.spec
+    metadata = runner.metadata
     precision = max(runner.precision, baseline.precision, key=list(LIMITS).index)
     limits = _scaled(LIMITS[precision], tolerance)
     check = _Check(runner, baseline, limits, graph_resize)
@@ -73,6 +70,7 @@ def check_parity(
         detections += len(found.scores)
         if len(pool) < metadata.max_batch:
             pool.append((probe, output))
+    boxes_compared = check.settle_what_counts()
     own_conf = metadata.fixed_thresholds[0] if metadata.fixed_thresholds else metadata.conf
     low_conf, high_conf = sorted([own_conf, DEFAULT_CONF])
     agreed = agreement(theirs, ours, judging_threshold(theirs, low_conf))
@@ -84,7 +82,8 @@ def check_parity(
     for place, probe in enumerate(map(check.prepare, neighbours)):
         pool.insert(3 * place + 1, (probe, check.run([probe])[0][0]))
     members = itertools.cycle(pool)
-    for size in batch_sizes or range(2, metadata.max_batch + 1):
+    sizes = tuple(batch_sizes or _batch_sizes(metadata.max_batch))
+    for size in sizes:
         check.run_batch(list(itertools.islice(members, size)))
     if runner.precision == "fp16":
         check.run_extremes()
@@ -96,19 +95,34 @@ def check_parity(
         precision=runner.precision,
         tolerance=tolerance,
         images=len(images),
-        boxes_compared=len(images) * spec.cells * spec.dialect.boxes,
-        score_error=check.score_error,
-        box_error=check.box_error,
+        boxes_compared=boxes_compared,
+        score_error=check.errors.scores,
+        box_error=check.errors.boxes,
         nms_detections=detections,
         reference_detections=agreed.reference,
         matched_detections=agreed.reference_matched,
         resize_error=check.resize_error,
         runtimes=(check.where,),
-        largest_batch=metadata.max_batch,
+        largest_batch=max(sizes, default=1),
+        batch_sizes=tuple(sorted({1, *sizes})),
         conf=agreed.conf,
         own_detections=agreed.own,
         matched_own_detections=agreed.own_matched,
     )
+
+
+@dataclass
+class _Errors:
+    """How many boxes were compared, and their largest errors."""
+
+    count: int = 0
+    scores: float = 0.0
+    boxes: float = 0.0
+
+    def add(self, scores: Floats, boxes: Floats) -> None:
+        self.count += len(scores)
+        self.scores = float(scores.max(initial=self.scores))
+        self.boxes = float(boxes.max(initial=self.boxes))
 
 
 @dataclass
@@ -119,8 +133,9 @@ class _Check:
     baseline: Baseline
     limits: Limits | None
     graph_resize: Callable[[Pixels], Pixels] | None
-    score_error: float = 0.0
-    box_error: float = 0.0
+    clear: _Errors = field(default_factory=_Errors)  # of boxes that someone may ask for
+    faint: _Errors = field(default_factory=_Errors)  # of boxes under `LOW_CONF` on both sides
+    only_faint: bool = False  # whether the images gave no other boxes to compare
     resize_error: int | None = None
     sound: set[int] = field(default_factory=set)  # hashes of the results that the loop gave too
 
@@ -131,6 +146,25 @@ class _Check:
     @property
     def thresholds(self) -> tuple[float, float]:
         return self.runner.metadata.fixed_thresholds or (LOW_CONF, self.runner.spec.dialect.iou)
+
+    @property
+    def errors(self) -> _Errors:
+        held = [self.clear, self.faint] if self.only_faint else [self.clear]
+        return _Errors(
+            sum(each.count for each in held),
+            max(each.scores for each in held),
+            max(each.boxes for each in held),
+        )
+
+    def settle_what_counts(self) -> int:
+        """After the images have run alone, return how many boxes were held to the limits.
+
+        A `forward` that picks each cell's better box may pick the other one in a tie between two
+        confs of next to nothing. So faint boxes count only where there are no others.
+        """
+        self.only_faint = not self.clear.count
+        self._hold_to_limits(batch=1)
+        return self.errors.count
 
     def read(self, image: ImageLike) -> tuple[_Probe, _Probe]:
         """An image as the Runner resizes it, and as the exact resize does.
@@ -170,7 +204,8 @@ class _Check:
         for probe, (count,), *rows, output in zip(probes, *outputs, strict=True):
             if any(row[count:].any() for row in rows):
                 raise self.failure("rows past num_detections are not zero", len(probes))
-            self._hold_to_limits(probe.expected, output, len(probes))
+            self._compare_networks(probe.expected, output)
+            self._hold_to_limits(len(probes))
             found = Found(*(row[:count] for row in rows))
             self._hold_to_plain_loop(output, found, len(probes))
             results.append((output, found))
@@ -193,21 +228,21 @@ class _Check:
 
     def failure(self, reason: str, batch: int = 1) -> ParityError:
         if batch > 1:
-            return ParityError(
-                f"in {self.where}, in a batch of {batch}, {reason}. Each image was right on its "
-                "own. If `forward` mixes the images of a batch, export with --max-batch 1."
+            reason = (
+                f"in a batch of {batch}, {reason}. Each image was right on its own. If `forward` "
+                "mixes the images of a batch, export with --max-batch 1"
             )
-        if self.runner.precision == "fp32":
-            return ParityError(f"in {self.where}, {reason}.")
-        return ParityError(
-            f"in {self.where}, {reason}.\nExport from FP32 with --keep-fp32 PATTERN to spare "
-            "sensitive layers (`yolo-deploy inspect --layers MODEL.onnx` lists them)."
-        )
+        elif self.runner.precision != "fp32":
+            reason += (
+                ".\nExport from FP32 with --keep-fp32 PATTERN to spare sensitive layers "
+                "(`yolo-deploy inspect --layers MODEL.onnx` lists them)"
+            )
+        return ParityError(f"parity failed: in {self.where}, {reason}.")
 
     def _hold_to_one_grey_level(self, name: str, pixels: Pixels, exact: Pixels) -> None:
         error = int(np.abs(exact.astype(np.int16) - pixels).max())
         if error > 1:
-            raise ParityError(f"{name} is {error} grey levels from the exact resize")
+            raise ParityError(f"parity failed: {name} is {error} grey levels from the exact resize")
         self.resize_error = max(self.resize_error or 0, error)
 
     def _hold_to_plain_loop(self, output: Floats, found: Found, batch: int) -> None:
@@ -218,12 +253,21 @@ class _Check:
             raise self.failure(fault, batch)
         self.sound.add(key)
 
-    def _hold_to_limits(self, expected: Floats, output: Floats, batch: int) -> None:
-        theirs, ours = (reference.decode(each, self.runner.spec) for each in (expected, output))
-        products = (grid.conf[..., None] * grid.classes[:, None] for grid in (theirs, ours))
-        scores = max(_error(theirs.conf, ours.conf), _error(*products))
-        boxes = _error(theirs.boxes, ours.boxes)
-        self.score_error, self.box_error = max(self.score_error, scores), max(self.box_error, boxes)
+    def _compare_networks(self, expected: Floats, output: Floats) -> None:
+        spec = self.runner.spec
+        theirs, ours = (reference.decode(each, spec) for each in (expected, output))
+        products = [grid.conf[..., None] * grid.classes[:, None] for grid in (theirs, ours)]
+        scores = np.maximum(_error(theirs.conf, ours.conf), _error(*products).max(axis=-1))
+        boxes = _error(theirs.boxes, ours.boxes).max(axis=-1)
+        tested = np.max(products, axis=(0, -1))
+        if "conf" in (spec.dialect.score, spec.dialect.threshold_on):
+            tested = np.maximum(theirs.conf, ours.conf)
+        clear = tested >= LOW_CONF
+        self.clear.add(scores[clear], boxes[clear])
+        self.faint.add(scores[~clear], boxes[~clear])
+
+    def _hold_to_limits(self, batch: int) -> None:
+        scores, boxes = self.errors.scores, self.errors.boxes
         if (limits := self.limits) and (scores > limits.scores or boxes > limits.boxes):
             raise self.failure(
                 f"the network differs from {self.baseline.name} by {scores:.2g} in scores (limit "
@@ -265,6 +309,13 @@ def _scaled(limits: Limits | None, tolerance: float) -> Limits | None:
     return limits and Limits(*np.minimum(np.multiply(limits, tolerance), LOOSEST_LIMITS).tolist())
 
 
-def _error(expected: Floats, actual: Floats) -> float:
+def _error(expected: Floats, actual: Floats) -> Floats:
     """Absolute up to 1 and relative above, since a raw output can be of any size."""
-    return float((np.abs(actual - expected) / np.maximum(np.abs(expected), 1)).max())
+    errors: Floats = np.abs(actual - expected) / np.maximum(np.abs(expected), 1)
+    return errors
+
+
+def _batch_sizes(largest: int) -> list[int]:
+    """Every small size, then each power of two, and the largest: the time grows in step with it."""
+    powers = (2**power for power in range(1, largest.bit_length()))
+    return sorted({*range(2, min(largest, EVERY_BATCH_UP_TO) + 1), *powers, largest} - {1})

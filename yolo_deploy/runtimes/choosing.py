@@ -69,6 +69,8 @@ def choose(name: StrPath, kind: FileKind, metadata: Metadata, request: Request) 
     reasons, installed = [], False
     for row in filter(request.allows, rows_for(kind, metadata)):
         reason = row.missing()
+        if row.where in metadata.failed_in:
+            reason = "its parity check failed there, so the boxes would be wrong"
         if not reason:
             installed = True
             with advising(name, row, request):
@@ -76,7 +78,7 @@ def choose(name: StrPath, kind: FileKind, metadata: Metadata, request: Request) 
             if request.precision in (None, *offered):
                 return _complete(row, metadata, request)
             reason = f"here it runs this model in {' or '.join(offered)}, not {request.precision}"
-        reasons.append(f"  {row.runtime} on {row.device}: {reason}")
+        reasons.append(f"  {row.where}: {reason}")
     message = "\n".join([f"no runtime here can run {name}:", *reasons])
     if installed:
         raise InputError(

@@ -7,11 +7,12 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Unpack
 
 from yolo_deploy.data.image_files import check_max_pixels
-from yolo_deploy.errors import InputError
+from yolo_deploy.errors import InputError, RuntimeFailure
 from yolo_deploy.extras import require
 from yolo_deploy.files import StrPath, require_file
 from yolo_deploy.runtimes.backends.base import Settings
 from yolo_deploy.runtimes.choosing import Request, advising, choose
+from yolo_deploy.runtimes.fingerprint import matches
 from yolo_deploy.runtimes.runner import Runner
 from yolo_deploy.spec.artifacts import read_metadata
 from yolo_deploy.spec.kinds import FileKind
@@ -42,7 +43,8 @@ def load(
 
     Left out, `runtime`, `device` and `precision` are those that `yolo-deploy optimize` recorded in
     the file, where this machine has them. Otherwise the model runs at its own precision, and on
-    the GPU if there is one and a runtime for it is installed.
+    the GPU if there is one and a runtime for it is installed. A runtime in which the file passed
+    its parity check comes before any other.
 
     Args:
         path: The model.
@@ -60,7 +62,7 @@ def load(
     Raises:
         InputError: The file is missing or damaged, or the arguments do not suit it.
         RuntimeFailure: The runtime or the device is missing or fails. A GPU that fails is never
-            replaced by the CPU.
+            replaced by the CPU. Also raised if the runtime gives wrong results for this file.
     """
     path = Path(path)
     if unknown := set(options) - set(CheckpointOptions.__annotations__):
@@ -80,10 +82,11 @@ def load(
     runner = run_artifact(
         path, metadata, runtime, device, precision, threads, concurrency, max_pixels
     )
-    where = f"{runner.runtime} on {runner.device.partition(':')[0]}"
-    if not metadata.parity or where in metadata.parity.unverified_in:
-        message = f"{path} has never been verified in {where}. {verify_advice(path)}"
-        warnings.warn(message, stacklevel=2)
+    try:
+        _check_if_unverified(runner, path)
+    except BaseException:
+        runner.close()
+        raise
     return runner
 
 
@@ -116,11 +119,16 @@ def options_for(path: Path, among: Sequence[Path], options: CheckpointOptions) -
 
 
 def verify_advice(artifact: Path, against: str | None = None) -> str:
-    """A sentence with the command that runs the parity check on this file."""
+    """A sentence with the command that runs the parity check on this file, and records it."""
+    command = _verify_command(artifact, against)
+    if FileKind.of(artifact) is FileKind.ENGINE:
+        return f"On the target GPU, run: {command}"
+    return f"On the target machine, run: {command} --record"
+
+
+def _verify_command(artifact: Path, against: str | None = None) -> str:
     source = against or "CHECKPOINT_OR_ONNX"
-    command = shlex.join(["yolo-deploy", "verify", artifact.name, "--against", source])
-    where = "GPU" if FileKind.of(artifact) is FileKind.ENGINE else "machine"
-    return f"On the target {where}, run: {command}"
+    return shlex.join(["yolo-deploy", "verify", artifact.name, "--against", source])
 
 
 def read_checkpoint(
@@ -169,6 +177,23 @@ def run_checkpoint(
     return _run(
         checkpoint.network, checkpoint.name, FileKind.CHECKPOINT, metadata, request, max_pixels
     )
+
+
+def _check_if_unverified(runner: Runner, path: Path) -> None:
+    """Hold a runtime that the artifact has not passed in to its fingerprint, or else warn."""
+    parity, fingerprint = runner.metadata.parity, runner.metadata.fingerprint
+    where = f"{runner.runtime} on {runner.device.partition(':')[0]}"
+    if parity and where in parity.passed_in:
+        return
+    if fingerprint and not matches(runner, fingerprint, parity.tolerance if parity else 1):
+        way_out = f"It passed in {' and '.join(parity.passed_in)}: use that. " if parity else ""
+        raise RuntimeFailure(
+            f"{where} gives wrong results for {path}: on a test image, its network differs from "
+            f"the exported one. {way_out}To see by how much: {_verify_command(path)}"
+        )
+    if not (parity and fingerprint):
+        message = f"{path} has never been verified in {where}. {verify_advice(path)}"
+        warnings.warn(message, stacklevel=3)
 
 
 def _run(

@@ -3,9 +3,11 @@
 import hashlib
 import os
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import BinaryIO
+
+import msgspec
 
 from yolo_deploy.errors import InputError
 from yolo_deploy.files import read_text, require_file, staged
@@ -48,27 +50,32 @@ def write_metadata(path: Path, metadata: Metadata) -> None:
     """Give a new artifact, which has none yet, its metadata."""
     if FileKind.of(path) is FileKind.ENGINE:
         sidecar(path).write_text(to_json(metadata), "utf-8")
-        return
-    entry = _field(1, KEY.encode()) + _field(2, to_json(metadata).encode())
-    with path.open("ab") as file:  # protobuf merges what is appended
-        file.write(_field(METADATA_PROPS, entry))
+    else:
+        _append_entry(path, to_json(metadata))
 
 
-def replace_metadata(path: Path, metadata: Metadata) -> None:
-    """Change what an artifact records, whole or not at all."""
+def update_metadata(path: Path, records: Mapping[str, object]) -> None:
+    """Set some keys of an artifact's metadata, whole or not at all.
+
+    The other keys stay as they were written, so the release that wrote the file still reads it.
+    """
+
+    def updated(text: str | bytes) -> str:
+        return to_json(msgspec.json.decode(text) | records)
+
     if FileKind.of(path) is FileKind.ENGINE:
         with staged(sidecar(path)) as scratch:
-            scratch.write_text(to_json(metadata), "utf-8")
+            scratch.write_text(updated(read_text(sidecar(path))), "utf-8")
         return
     with staged(path) as scratch:
         with shutil.copyfile(path, scratch).open("rb+") as file:
-            _, old_entry = _find_entry(file)
+            text, old_entry = _find_entry(file)
             file.seek(old_entry.stop)
             rest = file.read()
             file.seek(old_entry.start)
             file.write(rest)
             file.truncate()
-        write_metadata(scratch, metadata)
+        _append_entry(scratch, updated(text or "{}"))
 
 
 def rebuild_advice(path: Path, metadata: Metadata) -> str:
@@ -100,6 +107,12 @@ def _engine_metadata(path: Path) -> Metadata:
                 f"another build. {rebuild_advice(path, metadata)}"
             )
     return metadata
+
+
+def _append_entry(path: Path, text: str) -> None:
+    entry = _field(1, KEY.encode()) + _field(2, text.encode())
+    with path.open("ab") as file:  # protobuf merges what is appended
+        file.write(_field(METADATA_PROPS, entry))
 
 
 def _find_entry(file: BinaryIO) -> tuple[bytes | None, range]:

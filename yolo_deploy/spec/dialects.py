@@ -3,6 +3,7 @@
 import difflib
 import json
 import tomllib
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any, Literal, NamedTuple, get_args, get_origin, get_type_hints
 
@@ -104,8 +105,11 @@ def choices(key: str) -> tuple[str, ...]:
     return tuple(word for kind in kinds if get_origin(kind) is Literal for word in get_args(kind))
 
 
-def to_toml(spec: Spec) -> str:
-    """A dialect file that says all that the spec does, as changes to the nearest built-in."""
+def to_toml(spec: Spec, untested: Collection[str] = ()) -> str:
+    """A dialect file that says all that the spec does, as changes to the nearest built-in.
+
+    The keys in `untested` are always written, with a comment that says so.
+    """
     own = msgspec.to_builtins(spec.dialect)
     del own["name"]
 
@@ -114,7 +118,7 @@ def to_toml(spec: Spec) -> str:
         return {key: value for key, value in own.items() if value != theirs[key]}
 
     base = min(BUILT_IN, key=lambda name: len(changes(name)))
-    fields = {"base": base} | changes(base)
+    fields = {"base": base} | changes(base) | {key: own[key] for key in untested}
     sides = (spec.columns, spec.rows, spec.cells)
     if not fields.get("channels_first") and spec.cell_width not in sides:
         fields.pop("channels_first", None)
@@ -127,6 +131,7 @@ def to_toml(spec: Spec) -> str:
     fields["names"] = spec.names
     # JSON spells these strings, numbers and lists as TOML does.
     return "".join(
-        f"{key} = {json.dumps(False if value is None else value, ensure_ascii=False)}\n"
+        f"{key} = {json.dumps(False if value is None else value, ensure_ascii=False)}"
+        + ("  # untested: compare it with your code\n" if key in untested else "\n")
         for key, value in fields.items()
     )

@@ -23,6 +23,7 @@ LIMITS: dict[str, Limits | None] = {
     "int8": None,
 }
 LOOSEST_LIMITS = max(filter(None, LIMITS.values()))
+LOW_CONF = 0.001  # the checks take a box with a lower score for one that nobody would ask for
 
 
 class FileKind(Enum):

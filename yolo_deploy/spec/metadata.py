@@ -46,10 +46,19 @@ class Parity(Struct, frozen=True, kw_only=True):
     # From format 2. Of several runtimes, `runtime` is the default and the figures are the worst.
     runtimes: tuple[str, ...] = ()  # each as "openvino on cpu"
     unverified_in: tuple[str, ...] = ()  # those that were installed, and could not load it
+    failed_in: tuple[str, ...] = ()  # those that gave wrong results, and must never run it
+    passed_earlier: tuple[str, ...] = ()  # those that passed an earlier check, and missed this one
     largest_batch: int | None = None
+    batch_sizes: tuple[int, ...] = ()  # if empty, every size up to the largest ran
     conf: float = DEFAULT_CONF  # the threshold of the four counts of detections
     own_detections: int | None = None
     matched_own_detections: int | None = None
+
+    @property
+    def passed_in(self) -> tuple[str, ...]:
+        """Every runtime and kind of device that has passed, each as "onnxruntime on cuda"."""
+        passed = self.runtimes or (f"{self.runtime} on {self.device}",)
+        return tuple(each.partition(":")[0] for each in passed + self.passed_earlier)
 
     @property
     def agreement(self) -> float | None:
@@ -70,6 +79,10 @@ class Expected(Struct, frozen=True, kw_only=True):
     conf: float  # the user's threshold, as inferred
     score_error: float
     box_error: float  # in fractions of the image
+    # Release 0.2 did not record these.
+    network: str | None = None  # the checkpoint or file whose network ran
+    near_ties: int | None = None  # boxes that only one list has, and that noise explains
+    untested: tuple[str, ...] | None = None  # the dialect's keys for which another value fits too
 
 
 class Tuning(Struct, frozen=True, kw_only=True):
@@ -105,6 +118,7 @@ class Metadata(Versioned, frozen=True, kw_only=True):
     calibration: tuple[str, ...] = ()  # a fingerprint of each image that INT8 was fitted to
     parity: Parity | None = None
     expected: Expected | None = None
+    fingerprint: bytes | None = None  # what the network gives for one generated image
     tuning: Tuning | None = None
     engine: Engine | None = None
 
@@ -120,6 +134,11 @@ class Metadata(Versioned, frozen=True, kw_only=True):
         check_thresholds(self.conf, self.spec.dialect.iou)
         if self.fixed_thresholds:
             check_thresholds(*self.fixed_thresholds)
+
+    @property
+    def failed_in(self) -> tuple[str, ...]:
+        """The runtimes that gave wrong results, each as "openvino on cpu"."""
+        return self.parity.failed_in if self.parity else ()
 
     @property
     def input_size(self) -> Size:
@@ -163,7 +182,7 @@ def check_thresholds(conf: object, iou: object) -> None:
 Record = TypeVar("Record", bound=Versioned)
 
 
-def to_json(record: Versioned) -> str:
+def to_json(record: Versioned | dict[str, object]) -> str:
     """The record as it is stored."""
     return msgspec.json.format(msgspec.json.encode(record)).decode()
 
@@ -171,7 +190,7 @@ def to_json(record: Versioned) -> str:
 def from_json(text: str | bytes, kind: type[Record], path: Path) -> Record:
     """A stored record of this or an earlier format. `path` names it in errors."""
     with InputError.explaining(
-        f"the metadata of {path} is damaged", msgspec.DecodeError, UnicodeError
+        f"the metadata of {path} is damaged", msgspec.DecodeError, UnicodeError, RecursionError
     ):
         header = msgspec.json.decode(text, type=Versioned)
         if header.format_version > FORMAT_VERSION:

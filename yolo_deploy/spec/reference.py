@@ -37,6 +37,7 @@ class Candidates(NamedTuple):
     ranks: Floats  # what NMS orders by
     tested: Floats  # what the conf threshold is compared with
     cells: Ints
+    slots: Ints  # which of its cell's B boxes a row is
 
     def rows(self, which: Rows) -> "Candidates":
         """Those that a mask, a slice or some indices pick."""
@@ -159,13 +160,21 @@ def candidates(grid: Grid, dialect: Dialect) -> Candidates:
         boxes = boxes.clip(0, 1)
     rank = conf if dialect.rank_by == "conf" else score
     tested = conf if dialect.threshold_on == "conf" else score
-    return Candidates(boxes, score, label, rank, tested, cell).rows(usable)
+    return Candidates(boxes, score, label, rank, tested, cell, box).rows(usable)
 
 
 def greedy_nms(
     rows: Candidates, dialect: Dialect, conf: Threshold, iou: Threshold, max_det: int
 ) -> Found:
-    """The best survivors. A row needs more than `conf`, and falls at more than `iou`.
+    """The detections that `survivors` picks, with their boxes clipped."""
+    best = survivors(rows, dialect, conf, iou, max_det)
+    return Found(rows.boxes[best].clip(0, 1), rows.scores[best], rows.classes[best])
+
+
+def survivors(
+    rows: Candidates, dialect: Dialect, conf: Threshold, iou: Threshold, max_det: int
+) -> list[int]:
+    """The best rows that NMS keeps. A row needs more than `conf`, and falls at more than `iou`.
 
     Equal ranks, and equal scores, go to the lower index.
     """
@@ -184,8 +193,7 @@ def greedy_nms(
     if dialect.one_per_cell:
         _, first_in_cell = np.unique(rows.cells[best], return_index=True)
         best = [best[position] for position in sorted(first_in_cell)]
-    best = best[:max_det]
-    return Found(rows.boxes[best].clip(0, 1), rows.scores[best], rows.classes[best])
+    return best[:max_det]
 
 
 def overlap(first: Floats, second: Floats, measure: str = "iou") -> Floats:

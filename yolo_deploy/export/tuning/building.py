@@ -39,7 +39,10 @@ class CandidateBuilder:
             written = writer.write_graph(attempt, path, metadata, for_cpu=LOOP in variant.passes)
             return self._onnx(variant, attempt, path, written)
 
-        return writer.first_that_passes(variant.attempts(), write)
+        def everywhere(results: list[Passed | Candidate]) -> bool:
+            return any(isinstance(x, Passed) and not x.metadata.failed_in for x in results)
+
+        return writer.first_that_passes(variant.attempts(), write, everywhere)
 
     def dropped(self, variant: Variant, error: YoloDeployError) -> Candidate:
         """The one row of a variant that could not be written."""

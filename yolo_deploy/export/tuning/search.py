@@ -135,7 +135,8 @@ def _candidate_builder(
         raise RuntimeFailure(
             f"no runtime here runs {kind.value} on {goal.device}; see `yolo-deploy doctor`"
         )
-    checker = Checker.of(source.baseline(), options.get("expect"), options.get("tolerance", 1.0))
+    expect, tolerance = options.get("expect"), options.get("tolerance", 1.0)
+    checker = Checker.of(source.baseline(), metadata, expect, tolerance)
     return CandidateBuilder(
         metadata, checker, trt, rows, goal.batch, goal.threads, lower_precisions
     )

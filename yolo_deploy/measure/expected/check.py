@@ -1,72 +1,68 @@
-"""The check behind `--expect`: a model's final detections against the user's."""
+"""The check behind `--expect`: a network and its dialect against the user's own detections."""
 
+import json
 from collections import Counter
 from collections.abc import Sequence
 
-import numpy as np
 from msgspec import structs
 
+from yolo_deploy.data.framing import to_frame
+from yolo_deploy.data.images import read_picture
 from yolo_deploy.errors import InputError, counted
-from yolo_deploy.measure.expected.comparison import PIXEL_NOISE, Comparison, Lists
+from yolo_deploy.measure.baseline import Baseline
+from yolo_deploy.measure.expected import untested
+from yolo_deploy.measure.expected.comparison import Comparison, differences
 from yolo_deploy.measure.expected.decoded import Decoded
 from yolo_deploy.measure.expected.file import ExpectedFile, Photo
-from yolo_deploy.runtimes.runner import Runner
-from yolo_deploy.spec.kinds import LIMITS, Limits
-from yolo_deploy.spec.metadata import Expected
-from yolo_deploy.spec.reference import Found
-from yolo_deploy.spec.tensors import Outputs
+from yolo_deploy.measure.selection import Lists
+from yolo_deploy.spec.metadata import Expected, Metadata
+from yolo_deploy.spec.spec import Spec
 
-# For a precision that is judged by its detections, as in the parity check.
-COARSE_LIMITS = Limits(scores=0.2, boxes=0.1)
-COARSE_MISSES = 0.15
+EXACT_ENOUGH = ("fp32", "fp16")  # the noise of a lower precision would hide a wrong dialect
 
 
-def check_expected(runner: Runner, expected: ExpectedFile) -> Expected:
-    """Run the model on the file's photos, and return the record of a pass.
+def check_expected(network: Baseline, metadata: Metadata, expected: ExpectedFile) -> Expected:
+    """Run the network on the file's photos, read it as `metadata` says, and return the record.
 
-    Raises `InputError`, saying what differs, unless its detections are the user's. Only what the
-    model can return is compared: boxes above a fixed conf threshold, and within `max_det`.
+    Raises `InputError`, saying what differs, unless that gives all the user's detections and no
+    others, or if the file cannot test the dialect.
     """
-    spec, fixed = runner.spec, runner.metadata.fixed_thresholds
-    _check_classes(expected, spec.names)
-    limits, share_allowed = _limits(runner.precision)
-    decoded = [
-        Decoded(photo, _infer(runner, photo, runner.thresholds()).network_output[0], spec)
-        for photo in expected.photos
-    ]
-    comparison = Comparison(decoded, limits)
-    allowed = share_allowed * comparison.count
-    if (wrong := comparison.wrong_values()).total() > allowed:
-        raise _failed(expected, describe_values(wrong, comparison))
-
-    their_conf = comparison.threshold(spec.dialect)
-    thresholds = fixed or runner.thresholds(float(np.clip(their_conf, 0, 1)))
-    dialect = structs.replace(spec.dialect, iou=thresholds[1])
-    conf = max(their_conf, thresholds[0])
-    clear_above = max(their_conf + comparison.threshold_width, thresholds[0])
-    by_photo = []
-    for each in decoded:
-        found = _detect(runner, each.photo, thresholds)
-        full = len(found.scores) == runner.metadata.max_det
-        cut_at = float(found.scores[-1]) if full else -np.inf
-        by_photo.append(comparison.list_of(each, found, dialect, clear_above, cut_at))
-    lists = Lists.total(by_photo)
-    if lists.differences > allowed:
-        worst = max(range(len(by_photo)), key=lambda index: by_photo[index].differences)
-        where = f"most in {expected.photos[worst].path.name}; conf {conf:.3g}, iou {dialect.iou:g}"
-        raise _failed(expected, f"{describe_lists(lists)} ({where})")
-    if not lists.same:
+    if network.precision not in EXACT_ENOUGH:
         raise InputError(
-            f"no detection in {expected.path} is above the model's conf of {thresholds[0]:g}, "
-            "so nothing was compared. Write it again with photos that hold clearer objects."
+            f"--expect cannot be judged on {network.name} in {network.precision}, whose own noise "
+            "would hide a wrong dialect. Add --against with the checkpoint or the FP32 file."
         )
+    spec = metadata.spec
+    _check_classes(expected, spec.names)
+    untested.require_boxes(expected)
+    if not metadata.source_size:
+        untested.require_resizing(expected, spec.size)
+    if fixed := metadata.fixed_thresholds:
+        spec = structs.replace(spec, dialect=structs.replace(spec.dialect, iou=fixed[1]))
+
+    decoded = [_decode(network, metadata, photo) for photo in expected.photos]
+    comparison = Comparison(decoded)
+    if wrong := comparison.wrong_values():
+        raise _failed(expected, describe_values(wrong, comparison))
+    lists = _check_lists(comparison, spec, expected)
+
+    # A graph that resizes its own input cannot be fed in another way.
+    takes_frames = network.size != spec.size
+    rivals = [] if takes_frames else untested.preprocessing_rivals(network, decoded, spec)
+    if better := next((rival for rival in rivals if rival.fits_better), None):
+        setting = f"{better.key} = {json.dumps(better.value)}"
+        raise _failed(expected, f"the dialect comes near, but `{setting}` comes much nearer")
+    open_keys = [rival.key for rival in rivals] + untested.untested_rules(comparison, spec)
     return Expected(
         file=expected.path.name,
+        network=network.name,
         images=len(decoded),
         boxes=lists.same,
-        conf=round(their_conf, 4),
+        near_ties=lists.near_ties,
+        conf=round(comparison.threshold(spec.dialect), 4),
         score_error=comparison.score_error,
         box_error=comparison.box_error,
+        untested=tuple(dict.fromkeys(open_keys)),
     )
 
 
@@ -89,16 +85,29 @@ def describe_lists(lists: Lists) -> str:
     """Say how the lists differ, where the network offers each of the user's boxes."""
     return (
         f"the boxes and scores agree, but not which are kept: {lists.same} are the same, "
-        f"{lists.missing} of yours are missing, {lists.extra} are extra, and {lists.close_calls} "
+        f"{lists.missing} of yours are missing, {lists.extra} are extra, and {lists.near_ties} "
         "are near ties that fell the other way"
     )
 
 
-def _limits(precision: str) -> tuple[Limits, float]:
-    """What a value may differ by in this precision, and the share of detections that may fail."""
-    if (own := LIMITS[precision]) is None:
-        return COARSE_LIMITS, COARSE_MISSES
-    return Limits(PIXEL_NOISE.scores + own.scores, PIXEL_NOISE.boxes + own.boxes), 0.0
+def _decode(network: Baseline, metadata: Metadata, photo: Photo) -> Decoded:
+    if metadata.source_size not in (None, photo.size):
+        raise InputError(
+            f"{photo.path} is {photo.size}, and the model takes only {metadata.source_size} "
+            "(--source-size). Run your own code on photos of that size."
+        )
+    frame = to_frame(read_picture(photo.path), network.size, metadata.spec.dialect)
+    return Decoded(photo, network.finite_output(frame), metadata.spec)
+
+
+def _check_lists(comparison: Comparison, spec: Spec, expected: ExpectedFile) -> Lists:
+    conf = comparison.threshold(spec.dialect)
+    by_photo = [comparison.list_of(each, spec.dialect, conf) for each in comparison.photos]
+    if differences(lists := Lists.total(by_photo)):
+        worst = expected.photos[by_photo.index(max(by_photo, key=differences))]
+        where = f"most in {worst.path.name}; conf {conf:.3g}, iou {spec.dialect.iou:g}"
+        raise _failed(expected, f"{describe_lists(lists)} ({where})")
+    return lists
 
 
 def _check_classes(expected: ExpectedFile, names: Sequence[str]) -> None:
@@ -109,29 +118,11 @@ def _check_classes(expected: ExpectedFile, names: Sequence[str]) -> None:
             f"the classes differ: it has class_id {highest}, of {len(names)} classes from 0",
         )
     for class_id, name in expected.class_names.items():
-        if name in names and names.index(name) != class_id:
+        if name != names[class_id]:
             raise InputError(
                 f"the classes differ: {expected.path} calls class {class_id} {name!r}, and the "
-                f"model has {name!r} at {names.index(name)}. Give their order with --names."
+                f"model calls it {names[class_id]!r}. Give your names, in order, with --names."
             )
-
-
-def _infer(runner: Runner, photo: Photo, thresholds: tuple[float, float]) -> Outputs:
-    source_size = runner.metadata.source_size
-    if source_size and photo.size != source_size:
-        raise InputError(
-            f"{photo.path} is {photo.size}, and the model takes only {source_size} "
-            "(--source-size). Run your own code on photos of that size."
-        )
-    outputs = runner.infer([runner.prepare(photo.path).pixels], thresholds)
-    if not np.isfinite(outputs.network_output).all():
-        raise InputError(f"the network's output is not finite for {photo.path}")
-    return outputs
-
-
-def _detect(runner: Runner, photo: Photo, thresholds: tuple[float, float]) -> Found:
-    found = runner.predict(photo.path, *thresholds)
-    return Found(found.xyxy / np.tile(photo.size, 2), found.confidence, found.class_id)
 
 
 def _failed(expected: ExpectedFile, reason: str) -> InputError:

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from msgspec import structs
 
-from yolo_deploy.errors import InputError, counted
+from yolo_deploy.measure.expected import untested
 from yolo_deploy.measure.expected.check import describe_lists, describe_values
 from yolo_deploy.measure.expected.comparison import Comparison
 from yolo_deploy.measure.expected.file import ExpectedFile
@@ -17,11 +17,10 @@ from yolo_deploy.measure.identify import variations
 from yolo_deploy.measure.identify.box_search import BoxSearch
 from yolo_deploy.measure.identify.evidence import Evidence
 from yolo_deploy.measure.identify.geometry import MOST_BOXES
-from yolo_deploy.measure.identify.list_rules import find_list_rules, fitting_range
+from yolo_deploy.measure.identify.list_rules import find_list_rules
 from yolo_deploy.measure.identify.network import Network, Outputs, shapes
 from yolo_deploy.spec.spec import VOC_NAMES, Spec
 
-FEWEST_BOXES = 5
 UNSEEN_CLASSES = 4
 AS_GOOD = 2  # times the best spec's error
 
@@ -36,6 +35,8 @@ class Match(NamedTuple):
     box_error: float
     failure: str | None  # how far the search got, if it did not get there
     indistinguishable: Sequence[str] = ()  # other settings that give the same detections
+    untested: Sequence[str] = ()  # the rules for the list that the detections leave open
+    near_ties: int = 0  # boxes that only one list has, and that noise explains
 
 
 def identify_from_detections(
@@ -46,13 +47,10 @@ def identify_from_detections(
 ) -> Match:
     """Search all that a dialect can say for what gives these detections.
 
-    Raises `InputError` if they are too few, or if the network's output is no grid.
+    Raises `InputError` if they cannot test a dialect, or if the network's output is no grid.
     """
-    if (count := sum(len(photo.found.scores) for photo in expected.photos)) < FEWEST_BOXES:
-        raise InputError(
-            f"{expected.path} holds {counted(count, 'detection')}, which many dialects could give. "
-            "Write it again with more photos, or with a lower conf threshold."
-        )
+    untested.require_boxes(expected)
+    untested.require_resizing(expected, network.size)
     evidence = Evidence(Outputs(network), expected.photos)
     groups = _likeliest_first(shapes(network, names, expected.least_classes), expected)
     searches = [BoxSearch(evidence, group, on_step) for group in groups]
@@ -63,7 +61,13 @@ def identify_from_detections(
         if not match.failure:
             on_step("Looking for other settings that fit")
             named = match.spec if names else _with_names(match.spec, expected.class_names)
-            return match._replace(spec=named, indistinguishable=_others(search, match.spec))
+            comparison = Comparison(evidence.decode(match.spec))
+            return match._replace(
+                spec=named,
+                indistinguishable=_others(search, match.spec),
+                untested=untested.untested_rules(comparison, match.spec),
+                near_ties=comparison.lists(match.spec.dialect).near_ties,
+            )
         failures.append(match)
         if evidence.is_exact(match.spec):  # no other start can mend the list
             break
@@ -124,7 +128,7 @@ def _stage_reached(wrong: Counter[str], count: int) -> str:
 def _fits(evidence: Evidence, spec: Spec) -> bool:
     """Whether the check behind `--expect` would pass."""
     comparison = Comparison(evidence.decode(spec))
-    return not comparison.wrong_values() and not comparison.lists(spec.dialect, 1).differences
+    return not comparison.wrong_values() and comparison.fits(spec.dialect)
 
 
 def _others(search: BoxSearch, spec: Spec) -> list[str]:
@@ -133,7 +137,7 @@ def _others(search: BoxSearch, spec: Spec) -> list[str]:
     changes = variations.feeding_changes(dialect) + variations.decoding_changes(dialect)
     others = [*search.other_layouts(spec), *search.near(spec, changes)]
     others = [other for other in others if evidence.error(other) <= AS_GOOD * evidence.error(spec)]
-    for key, values in variations.list_rules(spec).items():
+    for key, values in untested.list_rules(spec).items():
         others += variations.variants(spec, ({key: value} for value in values))
     fitting = [
         variations.describe_change(spec, other)
@@ -143,7 +147,7 @@ def _others(search: BoxSearch, spec: Spec) -> list[str]:
     comparison = Comparison(evidence.decode(spec))
     for key in ("iou", "min_box_conf"):
         if getattr(dialect, key) is not None:
-            low, high = fitting_range(comparison, spec, key)
+            low, high = untested.fitting_range(comparison, dialect, key)
             if low < high:
                 fitting.append(f"any {key} from {low:g} to {high:g}")
     return fitting

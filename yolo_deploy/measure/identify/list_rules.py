@@ -1,11 +1,21 @@
 """Finding the rules that pick the user's list from the boxes that the network offers."""
 
-import bisect
-
 import numpy as np
 
-from yolo_deploy.measure.expected.comparison import ROUNDING, Comparison, Lists
-from yolo_deploy.measure.identify.variations import changed, list_rules, oddity, product, variants
+from yolo_deploy.measure.expected.comparison import Comparison, differences
+from yolo_deploy.measure.expected.untested import list_rules
+from yolo_deploy.measure.identify.variations import (
+    DEFAULT,
+    LIST_KEYS,
+    changed,
+    distance,
+    oddity,
+    only,
+    product,
+    values_of,
+    variants,
+)
+from yolo_deploy.measure.selection import ROUNDING, Lists
 from yolo_deploy.spec.spec import Dialect, Spec
 
 # Tenths and then twentieths, each from the middle outwards.
@@ -15,17 +25,21 @@ ROUND_VALUES = [
 
 
 def find_list_rules(comparison: Comparison, spec: Spec) -> tuple[Spec, Lists]:
-    """The least odd rules that give the user's lists or, if none do, those that come closest."""
+    """The rules that give the user's lists or, if none do, those that come closest.
+
+    A rule differs from its usual value, the dialect's default, only where the lists demand it.
+    """
     confs = np.concatenate([each.value("conf", each.theirs) for each in comparison.photos])
     least_conf = float(np.clip(confs.min() - ROUNDING, 0, 1))
     # With a threshold on the conf, a least conf could only repeat it.
     floors = [None] if spec.dialect.score == "conf" else [None, least_conf]
+    spec = changed(spec, values_of(DEFAULT, LIST_KEYS))
     rules = variants(spec, product(**list_rules(spec), min_box_conf=floors))
     best, fewest = spec, np.inf
-    for rule in sorted(rules, key=lambda rule: (oddity(rule), rule.dialect.min_box_conf or 0)):
+    for rule in sorted(rules, key=_unusualness):
         rule = changed(rule, {"iou": _least_iou(comparison, rule.dialect)})
-        if (differences := comparison.lists(rule.dialect, fewest).differences) < fewest:
-            best, fewest = rule, differences
+        if (count := differences(comparison.lists(rule.dialect, fewest))) < fewest:
+            best, fewest = rule, count
         if not fewest:
             break
 
@@ -35,20 +49,9 @@ def find_list_rules(comparison: Comparison, spec: Spec) -> tuple[Spec, Lists]:
     return best, comparison.lists(best.dialect)
 
 
-def fitting_range(comparison: Comparison, spec: Spec, key: str) -> tuple[float, float]:
-    """The least and the greatest hundredth for a threshold that give the user's lists."""
-
-    def fits(value: float) -> bool:
-        return not comparison.lists(changed(spec, {key: value}).dialect, 1).differences
-
-    own: float = getattr(spec.dialect, key)
-    hundredths = [step / 100 for step in range(101)]
-
-    def last(outwards: list[float]) -> float:
-        beyond = bisect.bisect_left(outwards, True, key=lambda value: not fits(value))
-        return outwards[beyond - 1] if beyond else own
-
-    return last([x for x in hundredths[::-1] if x < own]), last([x for x in hundredths if x > own])
+def _unusualness(rule: Spec) -> tuple[int, float, int]:
+    changes = distance(only(rule.dialect, LIST_KEYS), DEFAULT)
+    return changes, rule.dialect.min_box_conf or 0, oddity(rule)
 
 
 def _least_iou(comparison: Comparison, dialect: Dialect) -> float:
@@ -63,7 +66,7 @@ def _rounded(comparison: Comparison, spec: Spec, key: str) -> Spec:
     value, lists = getattr(spec.dialect, key), comparison.lists(spec.dialect)
     beside = [round(value + side * 10**-digits, digits) for digits in (2, 3) for side in (0, 1, -1)]
     for each in variants(spec, ({key: near} for near in [*ROUND_VALUES, *beside])):
-        tried = comparison.lists(each.dialect, lists.differences + 1)
-        if tried.differences <= lists.differences and tried.close_calls <= lists.close_calls + 1:
+        tried = comparison.lists(each.dialect, differences(lists) + 1)
+        if differences(tried) <= differences(lists) and tried.near_ties <= lists.near_ties + 1:
             return each
     return spec

@@ -205,23 +205,3 @@ def decoding_changes(dialect: Dialect) -> list[Change]:
         keys.append("class_activation")
     changes = [{key: value} for key in keys for value in choices(key)]
     return [*changes, {"size_sqrt": not dialect.size_sqrt}]
-
-
-def list_rules(spec: Spec) -> dict[str, Sequence[Any]]:
-    """The values of each rule for making the list that can matter for this spec."""
-    dialect = spec.dialect
-    by_conf = dialect.score == "conf"
-    candidates = ["every-box"]
-    if dialect.boxes > 1:
-        candidates.append("best-box")
-    if len(spec.names) > 1 and not by_conf:
-        candidates.append("every-class")
-    return {
-        "candidates": candidates,
-        "threshold_on": ["score"] if by_conf else choices("threshold_on"),
-        "rank_by": ["score"] if by_conf else choices("rank_by"),
-        "nms_scope": choices("nms_scope") if len(spec.names) > 1 else ["class"],
-        "overlap": choices("overlap"),
-        "clip_before_nms": [False, True],
-        "one_per_cell": [False, True] if len(candidates) > 1 else [False],
-    }

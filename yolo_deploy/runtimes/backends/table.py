@@ -26,6 +26,11 @@ class Row(NamedTuple):
     extra: str  # the extra that installs it
     backend_name: str  # `module.Class`, in this package
 
+    @property
+    def where(self) -> str:
+        """Its name in an artifact's records."""
+        return f"{self.runtime} on {self.device}"
+
     def backend(self) -> type["Backend"]:
         """The class that runs it. Raises `RuntimeFailure` unless it is installed."""
         require(self.package, self.extra)
@@ -87,12 +92,16 @@ def rows_for(kind: FileKind, metadata: Metadata) -> list[Row]:
     if tuning := metadata.tuning:
         device = tuning.device.partition(":")[0]
         rows.sort(key=lambda row: (row.device != device, row.runtime != tuning.runtime))
+    if parity := metadata.parity:
+        passed = {row.runtime for row in rows if row.where in parity.passed_in}
+        rows.sort(key=lambda row: row.runtime not in passed)
     return rows
 
 
 def usable(kind: FileKind, metadata: Metadata) -> list[Row]:
     """The rows that `load` may use for this model on this machine, the default first."""
-    return [row for row in rows_for(kind, metadata) if not row.missing()]
+    rows = rows_for(kind, metadata)
+    return [row for row in rows if row.where not in metadata.failed_in and not row.missing()]
 
 
 def what_each_runs() -> str:
