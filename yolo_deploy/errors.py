@@ -7,6 +7,10 @@ from contextlib import contextmanager
 class YoloDeployError(Exception):
     """The base of both kinds. Its message names the cause and the way out."""
 
+    def __reduce__(self) -> tuple[object, ...]:
+        # A copy skips `__init__`, whose arguments in a subclass need not be the message.
+        return Exception.__new__, (type(self), *self.args), vars(self)
+
     @classmethod
     @contextmanager
     def explaining(cls, step: str, *kinds: type[Exception]) -> Iterator[None]:
