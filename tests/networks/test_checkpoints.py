@@ -1,3 +1,5 @@
+import shutil
+
 import pytest
 import torch
 from torch import nn
@@ -6,7 +8,7 @@ import yolo_deploy
 from tests import swatches
 from tests.swatches import Swatches, assert_scene, scene
 from yolo_deploy import YoloDeployError
-from yolo_deploy.networks.checkpoint import from_module
+from yolo_deploy.networks.checkpoint import from_module, open_checkpoint
 from yolo_deploy.networks.detector import Flat
 from yolo_deploy.networks.fast_eager import try_channels_last
 from yolo_deploy.networks.folding import fold_batch_norms
@@ -31,6 +33,14 @@ OPTIONS = swatches.OPTIONS | {"model": f"{swatches.__file__}:Swatches"}
 def test_wrong_options_say_what_to_change(swatch_checkpoint, options, message):
     with pytest.raises(YoloDeployError, match=message):
         yolo_deploy.load(swatch_checkpoint[0], **OPTIONS | options)
+
+
+def test_a_suffix_may_be_in_capitals(tmp_path):
+    pytest.importorskip("timm")
+    capitals = shutil.copyfile(yolo_deploy.BUNDLED, tmp_path / "M.SAFETENSORS")
+    assert open_checkpoint(capitals, {}).spec == open_checkpoint(yolo_deploy.BUNDLED, {}).spec
+    with pytest.raises(YoloDeployError, match="need --cfg"):
+        open_checkpoint(capitals.rename(tmp_path / "M.WEIGHTS"), {})
 
 
 def test_a_channels_first_output_is_understood():

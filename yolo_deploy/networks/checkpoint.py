@@ -88,7 +88,7 @@ def _open(
             raise InputError(f"{flag} goes with --model")
     if cfg := options.get("cfg"):
         return _open_darknet(path, Path(cfg), options, default)
-    if path.suffix == ".weights":
+    if path.suffix.lower() == ".weights":
         raise InputError(f"{path} holds Darknet weights, which need --cfg FILE")
 
     saved, blueprint = read_saved(path, options.get("weights_key")), read_blueprint(path)

@@ -91,7 +91,7 @@ def save(weights: Weights, blueprint: Blueprint, path: Path) -> None:
 
 def read_blueprint(path: Path) -> Blueprint | None:
     """What `save` recorded, or None for a checkpoint from elsewhere."""
-    if path.suffix != ".safetensors":
+    if path.suffix.lower() != ".safetensors":
         return None
     with (
         InputError.explaining(

@@ -135,7 +135,7 @@ class Run:
 
     def _check_output(self) -> None:
         output, weights = self.output, self.options.weights
-        if output.suffix != ".safetensors":
+        if output.suffix.lower() != ".safetensors":
             raise InputError(f"the output must end in .safetensors, not {output}")
         require_writable(output)
         if not output.exists():
