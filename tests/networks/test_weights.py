@@ -121,6 +121,26 @@ def test_weights_load_as_people_save_them(load, form, zipped):
     assert_same(load(FORMS[form], {"_use_new_zipfile_serialization": zipped}), RAW)
 
 
+@pytest.mark.parametrize("key", [None, "model", "best"])
+@pytest.mark.parametrize("form", ["bare", "a dict a part", "whole module"])
+def test_one_set_under_two_keys_is_under_both(load, form, key):
+    assert_same(load({"model": FORMS[form], "best": FORMS[form]}, weights_key=key), RAW)
+
+
+def test_two_sets_may_share_a_frozen_part(load):
+    parts = FORMS["a dict a part"]
+    head = {key: value + 1 for key, value in parts["head"].items()}
+    found = load({"last": parts, "best": parts | {"head": head}}, weights_key="best")
+    assert_same(found, RAW | {f"head.{key}": value for key, value in head.items()})
+
+
+def test_objects_that_all_refer_to_each_other_are_passed_over(load):
+    nodes = [{} for _ in range(30)]
+    for node in nodes:
+        node.update(enumerate(nodes))
+    assert_same(load({"model": RAW, "callbacks": nodes}), RAW)
+
+
 def test_a_single_number_that_may_have_been_learnt_is_not_passed_over(load):
     with pytest.raises(InputError, match="unused: temperature"):
         load(RAW | {"temperature": torch.tensor(0.5)})

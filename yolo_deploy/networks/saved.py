@@ -1,7 +1,7 @@
 """Every tensor in a checkpoint, however deep it lies."""
 
 import re
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,6 +15,7 @@ from yolo_deploy.networks import pickles
 State = dict[str, Tensor]
 
 TOP = "."  # what --weights-key calls the top of the file
+MOST_PLACES = 16  # that one dict is read in: objects that refer to each other have countless paths
 
 
 @dataclass(frozen=True)
@@ -78,16 +79,19 @@ def plain(key: str) -> str:
 def _flatten(loaded: object, path: Path) -> tuple[State, dict[str, str]]:
     tensors: State = {}
     holders: dict[str, str] = {}
-    waiting, seen = deque([("", loaded)]), {id(loaded)}
+    places: Counter[int] = Counter()
+    waiting = deque([("", loaded, {id(loaded)})])
     while waiting:
-        prefix, holder = waiting.popleft()
+        prefix, holder, parents = waiting.popleft()
         for name, value in pickles.contents(holder).items():
             if isinstance(value, Tensor):
                 key = prefix + plain(str(name))
                 if tensors.setdefault(key, value) is not value:
                     raise InputError(f"{path} holds {key} twice, with and without `module.`")
                 holders[key] = prefix
-            elif isinstance(value, dict | list | tuple) and id(value) not in seen:
-                seen.add(id(value))  # a config's nodes point back at their parents
-                waiting.append((f"{prefix}{name}.", value))
+            # A config's nodes point back at their parents.
+            elif isinstance(value, dict | list | tuple) and id(value) not in parents:
+                places[id(value)] += 1
+                if places[id(value)] <= MOST_PLACES:
+                    waiting.append((f"{prefix}{name}.", value, parents | {id(value)}))
     return tensors, holders
