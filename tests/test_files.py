@@ -4,11 +4,12 @@ import signal
 import stat
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
 
 import pytest
 
-from yolo_deploy import InputError
+from yolo_deploy import InputError, RuntimeFailure
 from yolo_deploy.files import FreshNames, staged
 
 # Publishes an engine and its sidecar, and sends itself a signal just after its nth rename.
@@ -95,6 +96,20 @@ def test_a_rename_that_fails_leaves_the_old_files(folder, monkeypatch, failing):
     monkeypatch.setattr(Path, "replace", fail_once)
     with pytest.raises(InputError, match=r"cannot write .*m\.engine: the disk failed"):
         publish_pair(folder)
+    assert contents(folder) == OLD
+
+
+def test_a_file_that_the_block_misses_is_not_blamed_on_the_target(folder):
+    with pytest.raises(FileNotFoundError, match=r"missing\.txt"), staged(folder / "m.engine"):
+        (folder / "missing.txt").read_text()
+    assert contents(folder) == OLD
+
+
+@pytest.mark.parametrize("named", [None, "/scratch/part.onnx"])
+def test_a_full_temporary_folder_is_named(folder, named):
+    with pytest.raises(RuntimeFailure, match="TMPDIR") as raised, staged(folder / "m.engine"):
+        raise OSError(errno.ENOSPC, "No space left on device", named)
+    assert f"to {named or tempfile.gettempdir()}: No space left" in str(raised.value)
     assert contents(folder) == OLD
 
 

@@ -14,12 +14,17 @@ class YoloDeployError(Exception):
     @classmethod
     @contextmanager
     def explaining(cls, step: str, *kinds: type[Exception]) -> Iterator[None]:
-        """Re-raise exceptions of these kinds as this class, naming the step that failed."""
+        """Re-raise exceptions of these kinds as this class, naming the step that failed.
+
+        A `MemoryError` is not the input's fault, so it never becomes an `InputError`.
+        """
         try:
             yield
         except YoloDeployError:
             raise
         except kinds as error:
+            if isinstance(error, MemoryError) and issubclass(cls, InputError):
+                raise
             cause = getattr(error, "strerror", None) or str(error).strip() or type(error).__name__
             raise cls(f"{step}: {cause}") from error
 

@@ -1,5 +1,6 @@
 """Reading users' text files, and writing files whole or not at all."""
 
+import errno
 import itertools
 import os
 import secrets
@@ -10,9 +11,11 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from yolo_deploy.errors import InputError
+from yolo_deploy.errors import InputError, RuntimeFailure
 
 StrPath = str | os.PathLike[str]
+
+NO_ROOM = {errno.ENOSPC, errno.EDQUOT, errno.EFBIG}
 
 
 def read_text(path: Path) -> str:
@@ -78,28 +81,50 @@ class FreshNames:
 
 
 @contextmanager
+def scratch_folder() -> Iterator[Path]:
+    """Yield a temporary folder. Raises `RuntimeFailure` if a disk fills up meanwhile."""
+    try:
+        with tempfile.TemporaryDirectory(prefix="yolo-deploy-") as folder:
+            yield Path(folder)
+    except OSError as error:
+        if error.errno not in NO_ROOM:
+            raise
+        # A write to an open file fails without naming that file.
+        place = error.filename2 or error.filename or tempfile.gettempdir()
+        raise RuntimeFailure(
+            f"cannot write to {place}: {error.strerror}. "
+            "Make room there, or set TMPDIR to another folder for temporary files."
+        ) from error
+
+
+@contextmanager
 def staged(target: Path) -> Iterator[Path]:
     """Yield a scratch path to write. If the block ends well, it becomes `target`.
 
     Files written beside the scratch path, such as a sidecar, arrive beside `target`. A file that
     is replaced keeps its mode. After an error or an interrupt the old files are all still there.
+
+    Raises `InputError` if `target` cannot be written, and `RuntimeFailure` if the temporary folder
+    is full. Any other exception from the block passes through unchanged.
     """
     require_writable(target)
-    with (
-        InputError.explaining(f"cannot write {target}", OSError),
-        tempfile.TemporaryDirectory(prefix="yolo-deploy-") as scratch,
-    ):
-        yield Path(scratch, target.name)
-        target.parent.mkdir(parents=True, exist_ok=True)
-        # A rename is atomic only within one disk, so every file comes to the target's first.
-        with tempfile.TemporaryDirectory(".partial", ".", target.parent) as nearby:
-            files = [Path(shutil.move(file, nearby)) for file in sorted(Path(scratch).iterdir())]
-            for file in files:
-                _finish(file, target)
-            if len(files) == 1:
-                files[0].replace(target.with_name(files[0].name))
-            else:
-                _replace_together(files, target)
+    with scratch_folder() as scratch:
+        yield scratch / target.name
+        with InputError.explaining(f"cannot write {target}", OSError):
+            _publish(scratch, target)
+
+
+def _publish(scratch: Path, target: Path) -> None:
+    target.parent.mkdir(parents=True, exist_ok=True)
+    # A rename is atomic only within one disk, so every file comes to the target's first.
+    with tempfile.TemporaryDirectory(".partial", ".", target.parent) as nearby:
+        files = [Path(shutil.move(file, nearby)) for file in sorted(scratch.iterdir())]
+        for file in files:
+            _finish(file, target)
+        if len(files) == 1:
+            files[0].replace(target.with_name(files[0].name))
+        else:
+            _replace_together(files, target)
 
 
 def _finish(file: Path, target: Path) -> None:

@@ -134,6 +134,10 @@ def test_two_sets_may_share_a_frozen_part(load):
     assert_same(found, RAW | {f"head.{key}": value for key, value in head.items()})
 
 
+def test_an_object_with_one_of_a_modules_attributes_is_no_module(load):
+    assert_same(load({"model": RAW, "search": argparse.Namespace(_parameters=["lr"])}), RAW)
+
+
 def test_objects_that_all_refer_to_each_other_are_passed_over(load):
     nodes = [{} for _ in range(30)]
     for node in nodes:

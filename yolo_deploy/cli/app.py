@@ -60,6 +60,9 @@ def run(arguments: list[str]) -> None:
         except (YoloDeployError, OSError) as error:
             log.error("%s", error)
             sys.exit(1)
+        except MemoryError as error:
+            log.error("%s", f"there is not enough memory. {error}".strip())
+            sys.exit(1)
 
 
 @contextmanager

@@ -56,6 +56,8 @@ def for_any_batch(module: nn.Module, pair: Tensor, shape: Sequence[int]) -> nn.M
         try:
             if _matches(candidate(pair.clone()), wanted):
                 return candidate
+        except MemoryError:
+            raise
         except Exception as error:
             failures.append(describe(error))
 

@@ -73,8 +73,9 @@ def from_module(module: nn.Module, options: CheckpointOptions) -> Checkpoint:
         raise InputError(f"expected a torch.nn.Module, not {type(module).__name__}")
     if not (known := _conventions(options, None)):
         raise InputError("a module needs a dialect, since weights do not say how to read it")
+    module = _unwrapped(module)
     with InputError.explaining("cannot copy the module", Exception):
-        module = copy.deepcopy(_unwrapped(module))
+        module = copy.deepcopy(module)
     network = examine(module, type(module).__name__, options, known)
     return Checkpoint(network.module, network.spec(), network.name)
 

@@ -33,7 +33,7 @@ def load(path: Path) -> object:
 def contents(value: object) -> Mapping[Any, object]:
     """What a loaded value holds, by key, index or attribute. For a module, its state dict."""
     if isinstance(value, Stub):
-        if "_parameters" in value.attributes:
+        if value.attributes.keys() >= {"_parameters", "_buffers", "_modules"}:
             return _state_dict(value)
         return {**value, **value.attributes}
     if isinstance(value, list | tuple):

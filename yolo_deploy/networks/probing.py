@@ -52,7 +52,7 @@ def probe(module: nn.Module, size: Size, channels: int) -> Probe:
     try:
         image = made_up_images(size, channels)[:1]
         output, _ = run_alone(module, image)
-    except InputError:
+    except (InputError, MemoryError):
         raise
     except Exception as error:
         raise ForwardFails(

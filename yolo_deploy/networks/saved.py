@@ -51,10 +51,10 @@ class Saved:
 
 def read_saved(path: Path, weights_key: str | None = None) -> Saved:
     """Read a PyTorch or safetensors file. Raises `InputError` if it has no tensors to offer."""
+    is_safetensors = path.suffix.lower() == ".safetensors"
     with InputError.explaining(f"{path} is truncated or not a checkpoint", Exception):
-        is_safetensors = path.suffix.lower() == ".safetensors"
         loaded = safetensors.torch.load_file(path) if is_safetensors else pickles.load(path)
-        tensors, holders = _flatten(loaded, path)
+    tensors, holders = _flatten(loaded, path)
     if not tensors:
         raise InputError(f"{path} holds no weights")
     if weights_key is None:

@@ -39,6 +39,8 @@ def build_user_module(reference: str, arguments: Mapping[str, object]) -> nn.Mod
             try:
                 with project.lending_names():
                     made = made(**arguments)
+            except MemoryError:
+                raise
             except (Exception, SystemExit) as error:
                 raise InputError(
                     f"calling {name} failed (--model-arg KEY=VALUE sets arguments): "
@@ -70,6 +72,8 @@ def _import_module(name: str) -> tuple[Project, ModuleType]:
     try:
         with project.lending_names():
             return project, project.import_module(name)
+    except MemoryError:
+        raise
     except (Exception, SystemExit) as error:
         raise _import_failure(name, [error]) from error
 
@@ -85,6 +89,8 @@ def _import_file(source: str) -> tuple[Project, ModuleType]:
         try:
             with project.lending_names():
                 return project, project.import_file(file)
+        except MemoryError:
+            raise
         except (Exception, SystemExit) as error:
             errors.append(error)
     raise _import_failure(source, errors) from errors[0]

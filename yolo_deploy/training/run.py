@@ -154,11 +154,13 @@ class Run:
         step = f"cannot resume from {self.resume_file} (--overwrite starts again)"
         try:
             with InputError.explaining(step, Exception):
-                state: dict[str, Any] = torch.load(self.resume_file, "cpu", weights_only=True)
-                if "best" not in state:
-                    raise ValueError("an earlier release wrote it, and only that one can finish it")
-                if state["run"] != self.identity:
-                    raise ValueError("it is from a run with other data or settings")
+                state = dict(torch.load(self.resume_file, "cpu", weights_only=True))
+            if "best" not in state:
+                raise InputError(
+                    f"{step}: an earlier release wrote it, and only that one can finish it"
+                )
+            if state.get("run") != self.identity:
+                raise InputError(f"{step}: it is from a run with other data or settings")
         except InputError:
             if self.options.overwrite:
                 return {}
@@ -168,7 +170,7 @@ class Run:
     def _store(self, state: dict[str, Any]) -> None:
         with (
             staged(self.resume_file) as scratch,
-            RuntimeFailure.explaining(f"cannot write {self.resume_file}", RuntimeError),
+            RuntimeFailure.explaining(f"cannot write the temporary file {scratch}", RuntimeError),
         ):
             torch.save(state, scratch)
         self._store_weights(state["weights"])

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from yolo_deploy.errors import InputError
 from yolo_deploy.export.triton.config import LABELS, TritonBackend, config_text
+from yolo_deploy.files import require_file
 from yolo_deploy.spec.artifacts import read_metadata, sidecar
 from yolo_deploy.spec.kinds import FileKind
 from yolo_deploy.spec.metadata import Metadata
@@ -82,6 +83,7 @@ def _copy_model(model: Path, version: Path, backend: TritonBackend, metadata: Me
     if metadata.engine:
         shutil.copyfile(sidecar(model), sidecar(target))
     if (weights := model.with_name(f"{model.name}.data")).exists():
+        require_file(weights)
         shutil.copyfile(weights, version / weights.name)
     if backend == "python":
         shutil.copyfile(Path(__file__).with_name("model.py"), version / "model.py")
