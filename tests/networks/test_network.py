@@ -6,7 +6,7 @@ import torch
 from torch import nn
 
 import yolo_deploy
-from tests.swatches import CELL, NAMES, OPTIONS, Swatches, assert_scene, scene
+from tests.swatches import CELL, OPTIONS, Swatches, assert_scene, scene
 from yolo_deploy.errors import InputError
 from yolo_deploy.networks.checkpoint import from_module
 from yolo_deploy.runtimes.loading import run_checkpoint
@@ -36,38 +36,56 @@ def linear(side):
     return nn.Flatten(), nn.Linear(30 * side**2, 1), nn.Linear(1, 1470)
 
 
-@pytest.mark.parametrize(
-    ("network", "dialect", "side"),
-    [
-        (strided(64), "aladdinpersson", 448),
-        (strided(32), "abeardear", 448),
-        (strided(64, *linear(7)), "aladdinpersson", 448),
-        (strided(32, *linear(7)), "aladdinpersson", 224),
-    ],
-)
-def test_a_size_is_assumed_where_it_is_not_in_doubt(network, dialect, side):
-    assert from_module(network, {"dialect": dialect}).spec.size == (side, side)
+class Takes(nn.Identity):
+    def __init__(self, *sides):
+        super().__init__()
+        self.sides = sides
+
+    def forward(self, images):
+        assert images.shape[-1] in self.sides
+        return images
 
 
 @pytest.mark.parametrize(
-    "network",
-    [strided(32), strided(8, nn.AdaptiveAvgPool2d(5)), strided(64, *linear(4))],
-    ids=["another grid at 448", "another grid at any size", "224 or 256"],
+    ("network", "side"),
+    [(nn.Sequential(Takes(224), strided(32)), 224), (strided(1, *linear(32)), 32)],
 )
-def test_a_size_in_doubt_is_asked_for(network):
+def test_the_only_size_that_a_network_runs_at_is_taken(network, side):
+    assert from_module(network, {"dialect": "aladdinpersson"}).spec.size == (side, side)
+
+
+OPEN_SIZES = {
+    "adaptive pool": strided(8, nn.AdaptiveAvgPool2d(7)),
+    "global pool": strided(8, nn.AdaptiveMaxPool2d(1), *linear(1)),
+    "interpolates first": nn.Sequential(nn.Upsample(448), strided(64)),
+    "interpolates last": strided(8, nn.Upsample(7)),
+    "7x7 at 448": strided(64),
+    "14x14 at 448": strided(32),
+    "193 to 224": strided(32, *linear(7)),
+    "200, 208, 216 or 224": nn.Sequential(Takes(200, 208, 216, 224), strided(32)),
+    "224 or 640": nn.Sequential(Takes(224, 640), strided(32)),
+}
+
+
+@pytest.mark.parametrize("dialect", ["aladdinpersson", "abeardear"])
+@pytest.mark.parametrize("kind", OPEN_SIZES)
+def test_a_size_that_the_network_leaves_open_is_asked_for(kind, dialect, tmp_path):
     with pytest.raises(InputError, match=r"several sizes.*--imgsz"):
-        from_module(network, {"dialect": "aladdinpersson"})
+        yolo_deploy.export.to_onnx(OPEN_SIZES[kind], tmp_path / "m.onnx", dialect=dialect)
+    (file := tmp_path / "my.toml").write_text(f'base = "{dialect}"\nimgsz = 224')
+    for options in ({"dialect": dialect, "imgsz": 224}, {"dialect": file}):
+        assert from_module(OPEN_SIZES[kind], options).spec.size == (224, 224)
 
 
-def test_pooling_to_the_dialects_grid_takes_448_and_says_so(caplog):
-    network = strided(8, nn.AdaptiveAvgPool2d(7))
-    assert from_module(network, {"dialect": "aladdinpersson"}).spec.size == (448, 448)
-    assert "assumed --imgsz 448" in caplog.text
-
-
-def test_wrong_names_are_not_blamed_on_the_size():
-    with pytest.raises(InputError, match="--names"):
-        from_module(strided(32, *linear(7)), {"dialect": "aladdinpersson", "names": NAMES})
+@pytest.mark.parametrize("command", ["export", "predict", "eval", "bench", "inspect", "identify"])
+def test_every_command_asks_for_the_size(cli, swatch_checkpoint, scenes, tmp_path, command):
+    more = {
+        "export": ["-o", tmp_path / "m.onnx"],
+        "predict": [scenes],
+        "eval": ["--data", scenes],
+        "identify": ["--data", scenes],
+    }
+    cli(command, *swatch_checkpoint[:-2], *more.get(command, []), fails="that size with --imgsz")
 
 
 @pytest.mark.parametrize("imgsz", ["32x16", " 32 X 16", (32, 16)])
@@ -112,7 +130,8 @@ def test_a_network_that_makes_its_own_grey_gets_colour():
             return super().forward(images.mean(1, keepdim=True))
 
     network = Averages(strided(64, channels=1))
-    assert from_module(network, {"dialect": "aladdinpersson"}).spec.dialect.channels == "rgb"
+    checkpoint = from_module(network, {"dialect": "aladdinpersson", "imgsz": 448})
+    assert checkpoint.spec.dialect.channels == "rgb"
 
 
 def decodes(features, network):

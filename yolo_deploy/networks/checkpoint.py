@@ -15,7 +15,6 @@ from yolo_deploy.errors import InputError, listed
 from yolo_deploy.networks import known_architectures
 from yolo_deploy.networks.darknet import read_darknet
 from yolo_deploy.networks.network import Network, examine, run
-from yolo_deploy.networks.probing import PAPER_SIZE
 from yolo_deploy.networks.saved import Saved, read_saved
 from yolo_deploy.networks.trained import read_blueprint
 from yolo_deploy.networks.user_module import build_user_module
@@ -26,6 +25,8 @@ from yolo_deploy.spec.options import CheckpointOptions, given_size
 from yolo_deploy.spec.spec import VOC_NAMES, Dialect, Size, Spec
 
 log = logging.getLogger(__name__)
+
+PAPER_SIZE = Size(448, 448)  # at which the projects of the known architectures train
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,5 @@
 """A network whose weights are loaded, examined until it is known how to call it."""
 
-import math
 import sys
 from contextlib import redirect_stdout
 from dataclasses import dataclass
@@ -15,7 +14,7 @@ from yolo_deploy.errors import InputError
 from yolo_deploy.networks import probing
 from yolo_deploy.networks.batches import for_any_batch
 from yolo_deploy.networks.output_layer import UpToLayers
-from yolo_deploy.spec.dialects import PAPER_GRID, Conventions
+from yolo_deploy.spec.dialects import Conventions
 from yolo_deploy.spec.fitting import fit
 from yolo_deploy.spec.options import CheckpointOptions, given_size
 from yolo_deploy.spec.spec import VOC_NAMES, Dialect, Size, Spec
@@ -41,7 +40,7 @@ class Network:
         """Fit the known dialect to the network. Raises `InputError` if it does not fit."""
         assert self.known
         dialect = _for_channels(self.known.dialect, self.channels)
-        return _fit(self.known._replace(dialect=dialect), self.size, self.shape)
+        return fit(dialect, self.known.names or VOC_NAMES, self.size, self.shape, self.known.grid)
 
 
 def run(module: nn.Module, planes: NDArray[np.float32]) -> NDArray[np.float32]:
@@ -73,7 +72,7 @@ def examine(
     def attempt(channels: int) -> probing.Probe:
         if size:
             return probing.probe(module, size, channels)
-        return _assume_size(module, channels, known)
+        return probing.only_size(module, channels)
 
     with torch.no_grad(), redirect_stdout(sys.stderr):
         usual_channels = known.dialect.input_channels if known else 3
@@ -91,24 +90,6 @@ def _output_layers(options: CheckpointOptions) -> list[str]:
     given = options.get("output_layer") or []
     values = [given] if isinstance(given, str) else given
     return [name.strip() for value in values for name in value.split(",")]
-
-
-def _assume_size(module: nn.Module, channels: int, known: Conventions | None) -> probing.Probe:
-    side = known.usual_grid if known else PAPER_GRID
-    own_grid = (known.grid if known else None) or Size(side, side)
-
-    def grid_of(size: Size, shape: tuple[int, ...]) -> Size | None:
-        if not known:
-            # A flat 14x14 grid passes too, but then so does the 7x7 one that half the size makes.
-            return own_grid if math.prod(shape) % side**2 == 0 else None
-        spec = _fit(known, size, shape)
-        return Size(spec.columns, spec.rows)
-
-    return probing.assume_size(module, channels, grid_of, own_grid)
-
-
-def _fit(known: Conventions, size: Size, shape: tuple[int, ...]) -> Spec:
-    return fit(known.dialect, known.names or VOC_NAMES, size, shape, known.grid)
 
 
 def _for_channels(dialect: Dialect, channels: int) -> Dialect:

@@ -1,8 +1,7 @@
 """Running a network on made-up images, to learn what it takes and what it gives."""
 
-import itertools
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 import torch
@@ -16,12 +15,8 @@ from yolo_deploy.spec.spec import Size
 
 log = logging.getLogger(__name__)
 
-PAPER_SIZE = Size(448, 448)
-HALF_SIZE = Size(224, 224)
-USUAL_SIZES = [Size(side, side) for side in sorted([112, 300, *range(32, 641, 32)])]
-
-# The grid that an output of this shape is at this size. Raises `InputError` if it is none.
-GridOf = Callable[[Size, tuple[int, ...]], Size | None]
+USUAL_SIDES = list(dict.fromkeys([448, 224, 112, 300, *range(32, 641, 32)]))  # the likeliest first
+NEARBY = [-16, 16, -8, 8, -4, 4, -2, 2, -1, 1]  # a network may take only multiples of its stride
 
 
 class Probe(NamedTuple):
@@ -34,10 +29,6 @@ class Probe(NamedTuple):
 
 class ForwardFails(InputError):
     """`forward` raised an exception, as it may for another size or number of channels."""
-
-
-class NotOneTensor(InputError):
-    """`forward` returned something else, as it will at any size."""
 
 
 def made_up_images(size: Size, channels: int) -> Tensor:
@@ -61,7 +52,7 @@ def probe(module: nn.Module, size: Size, channels: int) -> Probe:
             "submodule that gives the raw grid with --output-layer."
         ) from error
     if not isinstance(output, Tensor):
-        raise NotOneTensor(
+        raise InputError(
             f"`forward` returns a {type(output).__name__}, not one tensor, so "
             + suggest_layers(module, image)
         )
@@ -82,52 +73,30 @@ def either_channels(module: nn.Module, usual: int, attempt: Callable[[int], Prob
     raise failures.get(next(takes, usual), failures[usual])
 
 
-def assume_size(module: nn.Module, channels: int, grid_of: GridOf, own_grid: Size) -> Probe:
-    """Probe at 448 px if that makes `own_grid`, or else at the only usual size that works.
+def only_size(module: nn.Module, channels: int) -> Probe:
+    """Probe a network that runs at one input size and no other.
 
-    Raises `InputError` where the size is in doubt, since a wrong one only makes the boxes worse.
+    Raises `InputError` for any other network, since a wrong size only makes the boxes worse.
     """
-    working: dict[Size, tuple[Probe, Size | None]] = {}
-    failures: dict[Size, InputError] = {}
+    failures: list[ForwardFails] = []
 
-    def works(size: Size) -> bool:
-        if size not in working and size not in failures:
+    def first_that_runs(sides: Iterable[int]) -> Probe | None:
+        for side in sides:
             try:
-                found = probe(module, size, channels)
-                working[size] = found, grid_of(size, found.shape)
-            except NotOneTensor:
-                raise
-            except InputError as error:
-                failures[size] = error
-        return size in working
+                return probe(module, Size(side, side), channels)
+            except ForwardFails as error:
+                failures.append(error)
+        return None
 
-    def makes_own_grid(size: Size) -> bool:
-        return works(size) and working[size][1] == own_grid
-
-    if makes_own_grid(PAPER_SIZE):
-        paper, _ = working[PAPER_SIZE]
-        if not makes_own_grid(HALF_SIZE):
-            return paper
-        if working[HALF_SIZE][0].shape == paper.shape:
-            log.warning(
-                "assumed --imgsz 448, but the network pools to the same grid at other sizes too. "
-                "If it was trained at another size, give that."
-            )
-            return paper
-    works(HALF_SIZE)
-    for size in itertools.takewhile(lambda _: len(working) < 2, USUAL_SIZES):
-        works(size)
-    if not working:  # why the output does not fit says more than a size that does not run
-        raise min(failures.values(), key=lambda error: isinstance(error, ForwardFails))
-    if len(working) == 1:
-        [(size, (found, _))] = working.items()
-        log.info("Assumed --imgsz %d, the only usual size that the network works at", size.width)
-        return found
-    examples = " and ".join(
-        f"{size.width} px (a {grid} grid)" if grid else f"{size.width} px"
-        for size, (_, grid) in working.items()
-    )
-    raise InputError(
-        f"the network works at several sizes, such as {examples}, and its weights do not say "
-        "which it was trained at. Give that size with --imgsz."
-    )
+    if not (found := first_that_runs(USUAL_SIDES)):
+        raise failures[0]
+    side = found.size.width
+    untried = USUAL_SIDES[USUAL_SIDES.index(side) + 1 :]
+    if other := first_that_runs([*(side + step for step in NEARBY), *untried]):
+        raise InputError(
+            f"the network runs at several sizes, such as {side} and {other.size.width} px, and "
+            "its weights do not say which it was trained at. Give that size with --imgsz "
+            "(`imgsz` in Python or in a dialect file)."
+        )
+    log.info("The input size is %d px, since the network runs at no other", side)
+    return found
