@@ -2,6 +2,7 @@
 
 import difflib
 import json
+import re
 import tomllib
 from collections.abc import Collection
 from pathlib import Path
@@ -11,7 +12,7 @@ import msgspec
 
 from yolo_deploy.errors import InputError, YoloDeployError
 from yolo_deploy.files import StrPath, read_text
-from yolo_deploy.spec.names import Names, read_names
+from yolo_deploy.spec.names import DEEPEST, TOO_DEEP, Names, parse_within_limits, read_names
 from yolo_deploy.spec.spec import VOC_NAMES, Dialect, Size, Spec, check_names
 
 BUILT_IN: dict[str, dict[str, Any]] = tomllib.loads(
@@ -22,6 +23,8 @@ PAPER_GRID = 7
 UPGRADE = "If a newer release wrote this file, upgrade yolo-deploy."
 SIZES = ("imgsz", "grid")
 BY_CHANNEL = ("mean", "std", "pad_value")
+# A key such as a.b.c nests too, and tomllib's time and memory grow with the square of its length.
+DEEP_KEY = re.compile(rf"^[^#=,.\n]+(\.[^#=,.\n]+){{{DEEPEST}}}", re.MULTILINE)
 
 
 class Conventions(NamedTuple):
@@ -56,8 +59,11 @@ def read_dialect(source: StrPath) -> Conventions:
             f"unknown dialect {str(source)!r}: give a .toml file or one of {', '.join(BUILT_IN)}"
         )
     text = read_text(path)
+    if DEEP_KEY.search(text):
+        raise InputError(f"{path}: {TOO_DEEP}")
+    with InputError.explaining(str(path), ValueError):
+        fields = parse_within_limits(tomllib.loads, text, path)
     try:
-        fields = tomllib.loads(text)
         base = fields.pop("base", None)
         if base not in (None, *BUILT_IN):
             raise InputError(f"`base` must be one of {', '.join(BUILT_IN)}, not {base!r}")
@@ -66,7 +72,7 @@ def read_dialect(source: StrPath) -> Conventions:
         if fields.get("min_box_conf") is False:  # TOML has no null to switch it off with
             fields["min_box_conf"] = None
         return _parse({"name": path.stem} | BUILT_IN.get(base, {}) | fields)
-    except (tomllib.TOMLDecodeError, YoloDeployError) as error:
+    except YoloDeployError as error:
         raise InputError(f"{path}: {error}") from error
 
 

@@ -3,9 +3,10 @@
 import json
 import os
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from numbers import Integral
 from pathlib import Path
+from typing import Any
 
 import yaml
 
@@ -18,6 +19,10 @@ Names = StrPath | Sequence[str]
 # Where a file that holds more than the names keeps them.
 NAME_KEYS = ("names", "classes", "class_names", "labels", "id2label")
 WHOLE_NUMBER = re.compile(r"\s*\d{1,9}(\.0*)?\s*")
+# Limits on a JSON, YAML or TOML file of names or settings.
+DEEPEST = 32
+LONGEST = 5_000_000  # characters and items
+TOO_DEEP = f"it nests lists or maps more than {DEEPEST} deep. Write it with fewer levels."
 
 
 def read_names(source: Names) -> tuple[str, ...]:
@@ -45,10 +50,34 @@ def read_document(path: Path) -> object:
     """Parse JSON or YAML. Every YAML scalar stays text, so that `no` and `010` can be names."""
     text = read_text(path)
     if path.suffix.lower() == ".json":
-        with InputError.explaining(f"{path} is not valid JSON", json.JSONDecodeError):
-            return json.loads(text)
-    with InputError.explaining(f"{path} is not valid YAML", yaml.YAMLError):
-        return yaml.load(text, yaml.BaseLoader)
+        with InputError.explaining(f"{path} is not valid JSON", ValueError):
+            return parse_within_limits(json.loads, text, path)
+    with InputError.explaining(
+        f"{path} is not valid YAML", yaml.YAMLError, ValueError, OverflowError
+    ):
+        return parse_within_limits(lambda text: yaml.load(text, yaml.BaseLoader), text, path)
+
+
+def parse_within_limits(parse: Callable[[str], Any], text: str, path: Path) -> Any:
+    """Parse the text of `path`. Raises `InputError` if it is past `DEEPEST` or `LONGEST`."""
+    try:
+        document = parse(text)
+    except RecursionError:
+        raise InputError(f"{path}: {TOO_DEEP}") from None
+    # Measure each level before listing the next: a few YAML aliases can stand for billions.
+    level, length = [document], 0
+    for _ in range(DEEPEST + 1):
+        length += sum(len(each) for each in level if isinstance(each, str | list | dict))
+        if length > LONGEST:
+            raise InputError(
+                f"{path}: it holds more than {LONGEST:,} characters and items, counting a YAML "
+                "alias as all that it stands for. Leave out what is not needed."
+            )
+        groups = [each for each in level if isinstance(each, list | dict)]
+        if not groups:
+            return document
+        level = [x for each in groups for x in (each.values() if isinstance(each, dict) else each)]
+    raise InputError(f"{path}: {TOO_DEEP}")
 
 
 def names_by_id(content: object) -> dict[int, str]:
@@ -73,7 +102,7 @@ def names_by_id(content: object) -> dict[int, str]:
 
 def _text(name: object) -> str:
     if not isinstance(name, str | Integral) or isinstance(name, bool):
-        raise InputError(f"a class name must be text, not {name!r}")
+        raise InputError(f"a class name must be text, not {name!r:.60}")
     return str(name).strip().replace("\N{NO-BREAK SPACE}", " ")
 
 

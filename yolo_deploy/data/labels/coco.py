@@ -89,7 +89,10 @@ def _coco_files(paths: Sequence[Path]) -> list[Path]:
 
 def _read(path: Path) -> list[Stated]:
     with InputError.explaining(f"{path} is not COCO JSON", msgspec.DecodeError, ValueError):
-        document = msgspec.convert(json.loads(read_text(path)), Document, strict=False)
+        try:
+            document = msgspec.convert(json.loads(read_text(path)), Document, strict=False)
+        except RecursionError:
+            raise ValueError("it nests lists or maps hundreds deep") from None
     images = _by_id(document.images, "images", path)
     categories = _by_id(document.categories, "categories", path)
     names = {key: composed(category.name.strip()) for key, category in categories.items()}

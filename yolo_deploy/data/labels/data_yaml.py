@@ -1,6 +1,7 @@
 """A data.yaml: the class names of YOLO text labels, and where the images of each split are."""
 
 from functools import partial
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -35,9 +36,12 @@ def _open(path: Path) -> DataSet:
         raise InputError(f"{path} must give the images under `train`, `val` or `test`")
     if "kpt_shape" in document:
         raise InputError(f"{path} describes keypoint labels; export them as boxes")
+    base = document.get("path", "")
+    if not all(isinstance(each, str) for each in chain([base], *sources.values())):
+        raise InputError(f"{path}: `path` must be a path, and a split a path or a list of paths")
     homes = [path.parent]
-    if (base := document.get("path", "")) not in UNSET:
-        homes.insert(0, folders.locate(str(base), [path.parent]) or path.parent / str(base))
+    if base not in UNSET:
+        homes.insert(0, folders.locate(base, [path.parent]) or path.parent / base)
 
     # Roboflow names a test folder even when it writes none.
     if len(sources) > 1 and not any(folders.locate(s, homes) for s in sources.get("test", [])):
@@ -50,7 +54,7 @@ def _sources(document: Any) -> dict[str, list[str]]:
     """The folders or list files of each split, as they are written."""
     entries = document.items() if isinstance(document, dict) else ()
     return {
-        name: [str(each) for each in value] if isinstance(value, list) else [value]
+        name: value if isinstance(value, list) else [value]
         for name, value in entries
         if name.lower() in SPLIT_KINDS and isinstance(value, str | list) and value not in UNSET
     }
@@ -58,7 +62,7 @@ def _sources(document: Any) -> dict[str, list[str]]:
 
 def _read(path: Path, homes: list[Path], sources: list[str]) -> list[Stated]:
     images = []
-    for written in sources:
+    for written in dict.fromkeys(sources):
         source = _locate(written, homes, path)
         if source.is_dir():
             found = folders.with_suffix(folders.walk(source), *SUFFIXES)

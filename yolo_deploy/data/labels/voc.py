@@ -58,7 +58,10 @@ def _read(annotation: Path, images: list[Path]) -> Stated:
     with InputError.explaining(
         str(annotation), OSError, ElementTree.ParseError, ValueError, LookupError
     ):
-        root = ElementTree.fromstring(annotation.read_bytes())
+        content = annotation.read_bytes()
+        if b"<!ENTITY" in content.replace(b"\0", b""):  # UTF-16 has a zero beside each letter
+            raise ValueError("XML entities are not read; write their text in place")
+        root = ElementTree.fromstring(content)
         if root.tag != "annotation":
             raise ValueError(f"it starts with <{root.tag}>, not <annotation>")
         image = _only_image(images, _text(root, "filename"))
