@@ -7,9 +7,14 @@ import pytest
 import torch
 from torch import nn
 
+import yolo_deploy
+from tests.helpers import write_scenes
 from yolo_deploy import YoloDeployError
-from yolo_deploy.networks.checkpoint import open_checkpoint
+from yolo_deploy.measure.identify.network import shapes
+from yolo_deploy.networks.checkpoint import open_checkpoint, open_network
 from yolo_deploy.spec.spec import VOC_NAMES
+
+pytestmark = pytest.mark.filterwarnings("always:assumed from the keys")
 
 BACKBONE = (
     "7x64/2 pool 3x192 pool 1x128 3x256 1x256 3x512 pool "
@@ -114,3 +119,57 @@ def test_export_says_what_it_assumed(cli, tmp_path):
     assert 0.45 < ratio < 0.6
     for file in tmp_path.iterdir():
         file.unlink()
+
+
+@pytest.fixture(scope="module")
+def fork(tmp_path_factory):
+    """Saves the aladdinpersson network for 448 px with another S, B and class count."""
+    state = aladdinpersson(short=False).state_dict() | {"fcs.1.weight": torch.zeros(12, 1024 * 49)}
+    # Their values play no part, and as views of one number they make a small file.
+    state = {key: value.new_zeros(()).expand(value.shape) for key, value in state.items()}
+
+    def save(side, boxes, classes):
+        last = nn.Linear(12, side**2 * (5 * boxes + classes)).state_dict(prefix="fcs.4.")
+        torch.save(state | last, path := tmp_path_factory.mktemp("fork") / "w.pth")
+        return path
+
+    return save
+
+
+def test_the_stock_network_loads_with_no_options_and_a_warning(fork):
+    with pytest.warns(UserWarning, match="448x448 px, S=7, B=2, 20 classes") as caught:
+        yolo_deploy.load(fork(7, 2, 20), device="cpu", concurrency=1).close()
+    assert [warning.filename for warning in caught] == [__file__]
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_dialect_that_is_given_is_not_warned_of(fork):
+    assert open_checkpoint(fork(7, 2, 20), {"dialect": "aladdinpersson"}).spec.names == VOC_NAMES
+
+
+def test_a_command_that_loads_a_fork_twice_warns_once(cli, fork, tmp_path):
+    (names := tmp_path / "names.txt").write_text("red\ngreen\nblue")
+    path, data = fork(7, 2, 3), write_scenes(tmp_path / "voc", 1)
+    result = cli("eval", path, path, "--data", data, "--names", names)
+    assert result.err.count("warning: assumed") == 1
+
+
+def test_a_fork_with_three_boxes_is_asked_about(fork, tmp_path):
+    path = fork(7, 3, 20)
+    (silent := tmp_path / "silent.toml").write_text('base = "aladdinpersson"')
+    for options in ({}, {"dialect": "aladdinpersson"}, {"dialect": silent}):
+        with pytest.raises(YoloDeployError, match=r"S=7, B=3, C=20.*S=7, B=2, C=25.*--names"):
+            open_checkpoint(path, options)
+    spec = open_checkpoint(path, {"names": "voc"}).spec
+    assert (spec.dialect.boxes, spec.names) == (3, VOC_NAMES)
+    assert open_checkpoint(path, {}, default=spec).spec == spec
+    for boxes, classes in ((3, 20), (2, 25)):
+        (stated := tmp_path / "stated.toml").write_text(f"boxes = {boxes}")
+        spec = open_checkpoint(path, {"dialect": stated}).spec
+        assert (spec.dialect.boxes, len(spec.names)) == (boxes, classes)
+
+
+def test_identify_gets_every_reading_of_a_fork(fork):
+    network = open_network(fork(7, 3, 20), {})
+    found = {(spec.dialect.boxes, len(spec.names)) for spec in shapes(network, network.known.names)}
+    assert found >= {(3, 20), (2, 25)}

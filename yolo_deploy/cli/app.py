@@ -1,5 +1,6 @@
 """The list of commands, and how any of them ends."""
 
+import functools
 import importlib
 import logging
 import signal
@@ -67,13 +68,14 @@ def run(arguments: list[str]) -> None:
 
 @contextmanager
 def _messages(arguments: list[str]) -> Iterator[logging.Logger]:
-    """Print the package's log and Python's warnings on stderr."""
+    """Print the package's log and Python's warnings on stderr. A warning is printed once."""
     log = logging.getLogger("yolo_deploy")
     log.setLevel(logging.INFO)
     log.handlers, log.propagate = [_Messages(arguments)], False
+    warn_once = functools.cache(log.warning)  # a command may load one model several times
     try:
         with warnings.catch_warnings():
-            warnings.showwarning = lambda message, *_: log.warning("%s", message)
+            warnings.showwarning = lambda message, *_: warn_once("%s", str(message))
             yield log
     finally:
         log.handlers, log.propagate = [], True

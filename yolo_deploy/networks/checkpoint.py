@@ -2,7 +2,8 @@
 
 import copy
 import logging
-import math
+import tomllib
+import warnings
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -12,6 +13,7 @@ from numpy.typing import NDArray
 from torch import nn
 
 from yolo_deploy.errors import InputError, listed
+from yolo_deploy.files import StrPath, read_text
 from yolo_deploy.networks import known_architectures
 from yolo_deploy.networks.darknet import read_darknet
 from yolo_deploy.networks.network import Network, examine, run
@@ -20,7 +22,8 @@ from yolo_deploy.networks.trained import read_blueprint
 from yolo_deploy.networks.user_module import build_user_module
 from yolo_deploy.networks.weights import load_into
 from yolo_deploy.spec import reference
-from yolo_deploy.spec.dialects import PAPER_GRID, Conventions, read_dialect
+from yolo_deploy.spec.dialects import BUILT_IN, Conventions, read_dialect
+from yolo_deploy.spec.fitting import read_width
 from yolo_deploy.spec.options import CheckpointOptions, given_size
 from yolo_deploy.spec.spec import VOC_NAMES, Dialect, Size, Spec
 
@@ -55,11 +58,12 @@ def open_checkpoint(
     network = _open(path, options, default, needs_dialect=True)
     checkpoint = Checkpoint(network.module, network.spec(), network.name, network.assumed)
     if checkpoint.assumed:
-        log.info(
-            "Assumed from the keys of %s: %s. For a fork, see `yolo-deploy identify`.",
-            path.name,
-            checkpoint.spec,
+        message = (
+            f"assumed from the keys of {path.name}: {checkpoint.spec}. A fork with other "
+            "conventions gives wrong boxes, and `yolo-deploy identify` finds its dialect. "
+            "Give --dialect (`dialect` in Python) to confirm or replace this one."
         )
+        warnings.warn(message, stacklevel=4)  # at the call of `load`
     return checkpoint
 
 
@@ -107,7 +111,8 @@ def _open(
     if blueprint:
         load_into(module := blueprint.build(), saved, "Name its network with --model.")
         return examine(module, path.name, options, known, ours=True)
-    return _open_known_architecture(saved, options, known)
+    network = _open_known_architecture(saved, options, known)
+    return _with_classes(network, options.get("dialect")) if needs_dialect else network
 
 
 def _open_known_architecture(
@@ -120,12 +125,28 @@ def _open_known_architecture(
             "Name its network with --model FILE.py:NAME and its conventions with --dialect."
         )
     assumed, known = not known, known or read_dialect(found.project)
-    size = given_size(options) or known.imgsz or PAPER_SIZE
+    size = given_size(options) or known.imgsz
+    if not size and not assumed:
+        log.info("Assumed --imgsz %d, at which %s trains", PAPER_SIZE.width, found.project)
+    size = size or PAPER_SIZE
     module = known_architectures.build(found, saved, size)
-    cells = math.prod(known.grid) if known.grid else PAPER_GRID**2
-    names = known.names or _default_names(module.outputs // cells - 5 * known.dialect.boxes)
-    known = known._replace(imgsz=size, names=names)
+    known = known._replace(imgsz=size)
     return replace(examine(module, saved.path.name, options, known, ours=True), assumed=assumed)
+
+
+def _with_classes(network: Network, dialect: StrPath | None) -> Network:
+    """Settle a known architecture's B and classes, which a fork may change under the same keys."""
+    known, (width,) = network.known, network.shape
+    assert known
+    keys = tomllib.loads(read_text(Path(dialect))) if dialect and dialect not in BUILT_IN else {}
+    reading = read_width(width, network.size, known, boxes_stated="boxes" in keys)
+    if reading.boxes != known.dialect.boxes:
+        log.info("To fit the class names, the output is read as %s", reading)
+    known = known._replace(
+        dialect=structs.replace(known.dialect, boxes=reading.boxes),
+        names=known.names or _default_names(reading.classes),
+    )
+    return replace(network, known=known)
 
 
 def _open_darknet(
@@ -160,7 +181,7 @@ def _conventions(options: CheckpointOptions, spec: Spec | None) -> Conventions |
 
 
 def _default_names(classes: int) -> tuple[str, ...]:
-    return VOC_NAMES if classes == len(VOC_NAMES) else tuple(map(str, range(max(classes, 1))))
+    return VOC_NAMES if classes == len(VOC_NAMES) else tuple(map(str, range(classes)))
 
 
 def _unwrapped(module: nn.Module) -> nn.Module:

@@ -36,7 +36,6 @@ class YoloV1(nn.Module):
         sigmoid: bool = False,
     ) -> None:
         super().__init__()
-        self.outputs = outputs
         self.features = nn.Sequential()
         normalised = iter(batch_norm)
         for stage in STAGES:

@@ -1,12 +1,29 @@
-"""Reading the grid, and the place of the channels, from the shape of a network's output."""
+"""Reading the grid, the boxes and the classes from the shape of a network's output."""
 
 import math
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from msgspec import structs
 
-from yolo_deploy.errors import InputError
+from yolo_deploy.errors import InputError, listed
+from yolo_deploy.spec.dialects import PAPER_GRID, Conventions
 from yolo_deploy.spec.spec import Dialect, Size, Spec
+
+BOX_COUNTS = (2, 1, 3, 4, 5)  # the likeliest first
+USUAL_CLASS_COUNTS = (20, 80)  # of VOC and COCO
+
+
+class Reading(NamedTuple):
+    """One way to cut a flat output into cells, boxes and classes."""
+
+    grid: Size
+    boxes: int
+    classes: int
+
+    def __str__(self) -> str:
+        side = self.grid.width if self.grid.width == self.grid.height else self.grid
+        return f"(S={side}, B={self.boxes}, C={self.classes})"
 
 
 def fit(
@@ -55,6 +72,43 @@ def fit(
         names=tuple(names),
         grid=columns if columns == rows else (columns, rows),
         size=size,
+    )
+
+
+def read_width(width: int, size: Size, known: Conventions, *, boxes_stated: bool) -> Reading:
+    """Cut a flat output of this width, for a network that may be a fork with another S, B or C.
+
+    Class names settle it. Without them, the dialect's own S and B are taken if they leave 20 or 80
+    classes, or too few to hide another box or a finer grid. Raises `InputError` otherwise.
+    """
+    own_boxes = known.dialect.boxes
+    counts = [cells for cells in range(9, width + 1) if width % cells == 0]  # from 3x3 up
+    grids = [grid for cells in counts for grid in likely_grids(cells, size)]
+    own_grid = known.grid or Size(PAPER_GRID, PAPER_GRID)
+    readings = [
+        Reading(grid, boxes, width // math.prod(grid) - 5 * boxes)
+        for grid in dict.fromkeys([own_grid, *([] if known.grid else grids)])
+        for boxes in dict.fromkeys([own_boxes, *([] if boxes_stated else BOX_COUNTS)])
+        if width % math.prod(grid) == 0 and width // math.prod(grid) > 5 * boxes
+    ]
+    own = Reading(own_grid, own_boxes, width // math.prod(own_grid) - 5 * own_boxes)
+    if known.names:
+        named = [each for each in readings if each.classes == len(known.names)]
+        # `fit` explains names that leave no reading, or several.
+        return named[0] if len(named) == 1 else own
+    rivals = [
+        each
+        for each in readings
+        if each != own and each.boxes >= own.boxes and math.prod(each.grid) >= math.prod(own.grid)
+    ]
+    if own in readings and (own.classes in USUAL_CLASS_COUNTS or not rivals):
+        return own
+    readings.sort(key=lambda each: each.classes not in USUAL_CLASS_COUNTS)
+    such_as = f" They could be {listed([str(each) for each in readings], 4)}." if readings else ""
+    raise InputError(
+        f"the network's {width} outputs do not show its grid (S), its boxes in a cell (B) and its "
+        f"number of classes (C).{such_as} Give the classes with --names FILE or --names voc "
+        "(`names` in Python), or set `grid` and `boxes` in a dialect file."
     )
 
 
