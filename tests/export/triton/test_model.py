@@ -87,3 +87,5 @@ def test_a_failure_of_the_runtime_is_not_blamed_on_the_request(start):
     model.runner = backend.runner()
     backend.failure = yolo_deploy.RuntimeFailure("out of memory")
     assert model.execute([request([png(0)])]) == [TritonError("out of memory", "internal")]
+    backend.failure = MemoryError()
+    assert model.execute([request([png(0)])]) == [TritonError("MemoryError()", "internal")]

@@ -44,7 +44,7 @@ class TritonPythonModel:
                 self.runner.submit(image, conf, iou)
                 for image, (conf, iou) in zip(images, rows, strict=True)
             ]
-        except (InputError, RuntimeFailure) as error:
+        except (InputError, RuntimeFailure, MemoryError) as error:
             refused: Future[Detections] = Future()
             refused.set_exception(error)
             return [refused]
@@ -54,7 +54,7 @@ class TritonPythonModel:
             batch = [future.result() for future in futures]
         except InputError as error:
             return _failure(error, triton.TritonError.INVALID_ARG)
-        except RuntimeFailure as error:
+        except (RuntimeFailure, MemoryError) as error:
             return _failure(error, triton.TritonError.INTERNAL)
         shape = len(batch), self.runner.metadata.rows
         boxes, scores = np.zeros((*shape, 4), np.float32), np.zeros(shape, np.float32)
@@ -74,4 +74,4 @@ class TritonPythonModel:
 
 
 def _failure(error: Exception, code: Any) -> Any:
-    return triton.InferenceResponse(error=triton.TritonError(str(error), code))
+    return triton.InferenceResponse(error=triton.TritonError(str(error) or repr(error), code))
