@@ -1,22 +1,29 @@
 """COCO JSON: one file for all images, with boxes as x, y, width and height in pixels."""
 
 import json
+import logging
+import math
 from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Annotated, TypeVar
+from typing import Annotated, Any, TypeVar
 
 import msgspec
 import numpy as np
 from msgspec import Meta, Struct
 
+from yolo_deploy.data.images import read_header
 from yolo_deploy.data.labels import folders
 from yolo_deploy.data.labels.dataset import DataSet, split_kind
-from yolo_deploy.data.labels.placing import Stated, are_fractions, stated_size
-from yolo_deploy.data.labels.sample import Sample, composed
+from yolo_deploy.data.labels.marks import Marked, gather, read_marks
+from yolo_deploy.data.labels.placing import TURNS, Stated, stated_size
+from yolo_deploy.data.labels.sample import composed
 from yolo_deploy.data.labels.splitting import split_files
-from yolo_deploy.errors import InputError, listed
+from yolo_deploy.errors import InputError, counted, listed
 from yolo_deploy.files import read_text
+from yolo_deploy.spec.spec import Size
+
+log = logging.getLogger(__name__)
 
 OTHER_TASKS = ("captions", "person_keypoints", "stuff", "panoptic", "image_info")
 
@@ -45,7 +52,8 @@ class Annotation(Struct):
     image_id: int | str
     category_id: int | str
     bbox: tuple[float, float, float, float]
-    iscrowd: bool | None = None
+    segmentation: Any = None
+    attributes: Any = None  # a map, in CVAT's files
 
 
 class Document(Struct):
@@ -90,37 +98,82 @@ def _coco_files(paths: Sequence[Path]) -> list[Path]:
 def _read(path: Path) -> list[Stated]:
     with InputError.explaining(f"{path} is not COCO JSON", msgspec.DecodeError, ValueError):
         try:
-            document = msgspec.convert(json.loads(read_text(path)), Document, strict=False)
+            content = json.loads(read_text(path))
         except RecursionError:
             raise ValueError("it nests lists or maps hundreds deep") from None
+        document = msgspec.convert(content, Document, strict=False)
     images = _by_id(document.images, "images", path)
     categories = _by_id(document.categories, "categories", path)
     names = {key: composed(category.name.strip()) for key, category in categories.items()}
 
-    objects = defaultdict(list)
+    objects, cvat_masks = defaultdict(list), 0
     for number, annotation in enumerate(document.annotations):
-        where = f"{path}, annotations[{number}]"
-        if str(annotation.image_id) not in images:
-            raise InputError(f"{where}: no image has the id {annotation.image_id}")
-        if str(annotation.category_id) not in names:
-            raise InputError(f"{where}: no category has the id {annotation.category_id}")
-        if min(annotation.bbox[2:]) < 0 or not np.isfinite(annotation.bbox).all():
-            raise InputError(f"{where}: {list(annotation.bbox)} is not x, y, width and height")
-        objects[str(annotation.image_id)].append(annotation)
+        try:
+            if str(annotation.image_id) not in images:
+                raise ValueError(f"no image has the id {annotation.image_id}")
+            marked = _read_object(annotation, content["annotations"][number], names)
+        except ValueError as error:
+            raise InputError(f"{path}, annotations[{number}]: {error}") from error
+        objects[str(annotation.image_id)].append(marked)
+        if marked.marks.crowd and marked.outlined and "occluded" in _attributes(annotation):
+            cvat_masks += 1
+    if cvat_masks:
+        log.warning(
+            "%s has `iscrowd` on %s, which CVAT also writes for a mask or an ellipse. A crowd is "
+            "neither scored nor learnt, so set `iscrowd` to 0 on those that are one object.",
+            path,
+            counted(cvat_masks, "object"),
+        )
 
     used = {str(annotation.category_id) for annotation in document.annotations}
     class_order = tuple(name for key, name in names.items() if key in used)
     files = _image_files(path, [image.file_name for image in images.values()])
+    info = content.get("info")
+    by_label_studio = isinstance(info, dict) and info.get("contributor") == "Label Studio"
     stated = []
     for (key, image), file in zip(images.items(), files, strict=True):
-        boxes = np.array([each.bbox for each in objects[key]]).reshape(-1, 4)
-        boxes[:, 2:] += boxes[:, :2]
-        labels = tuple(names[str(each.category_id)] for each in objects[key])
-        crowds = np.array([bool(each.iscrowd) for each in objects[key]], dtype=bool)
-        crowd_rows = tuple(np.flatnonzero(crowds).tolist())
-        sample = Sample(file, path, boxes, labels, crowds, crowd_rows, class_order)
-        stated.append(Stated(sample, stated_size(image.width, image.height), are_fractions(boxes)))
+        size = stated_size(image.width, image.height)
+        if by_label_studio and size and _is_unturned(size, file):
+            # Label Studio shows the image upright. Its export states the stored size, and scales
+            # polygons, but not rectangles, to that size.
+            size = Size(size.height, size.width)
+            scale = 2 * [size.width / size.height, size.height / size.width]
+            objects[key] = [
+                each._replace(box=np.multiply(each.box, scale).tolist()) if each.outlined else each
+                for each in objects[key]
+            ]
+        stated.append(gather(file, path, objects[key], size, class_order))
     return stated
+
+
+def _read_object(annotation: Annotation, fields: dict[str, Any], names: dict[str, str]) -> Marked:
+    if str(annotation.category_id) not in names:
+        raise ValueError(f"no category has the id {annotation.category_id}")
+    x, y, width, height = annotation.bbox
+    if min(width, height) < 0 or not all(map(math.isfinite, annotation.bbox)):
+        raise ValueError(f"{list(annotation.bbox)} is not x, y, width and height")
+    marks = read_marks(fields, _attributes(annotation))
+    outlined = bool(annotation.segmentation)
+    if isinstance(annotation.segmentation, dict):  # CVAT rotates an ellipse as it makes its mask
+        marks = marks._replace(rotation=0)
+    if outlined and marks.rotation:
+        raise ValueError(
+            "it has both a polygon and a `rotation`, so its box may or may not be rotated already. "
+            "Remove the one that does not apply."
+        )
+    label = names[str(annotation.category_id)]
+    return Marked(label, (x, y, x + width, y + height), marks, outlined)
+
+
+def _attributes(annotation: Annotation) -> dict[str, object]:
+    return annotation.attributes if isinstance(annotation.attributes, dict) else {}
+
+
+def _is_unturned(size: Size, image: Path) -> bool:
+    """Whether the image has an EXIF quarter turn, and `size` is the shape it has before that."""
+    upright, orientation = read_header(image)
+    swapped, _, _ = TURNS[orientation]
+    return swapped and (size.width > size.height) != (upright.width > upright.height)
 
 
 def _by_id(items: list[Item], section: str, path: Path) -> dict[str, Item]:

@@ -34,8 +34,6 @@ def _open(path: Path) -> DataSet:
     document = read_document(path)
     if not isinstance(document, dict) or not (sources := _sources(document)):
         raise InputError(f"{path} must give the images under `train`, `val` or `test`")
-    if "kpt_shape" in document:
-        raise InputError(f"{path} describes keypoint labels; export them as boxes")
     base = document.get("path", "")
     if not all(isinstance(each, str) for each in chain([base], *sources.values())):
         raise InputError(f"{path}: `path` must be a path, and a split a path or a list of paths")

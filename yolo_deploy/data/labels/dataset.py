@@ -51,7 +51,7 @@ class DataSet:
         if not (stated := reader()):
             raise InputError(f"{self.describe(split)} holds no images")
         first: dict[Path, Sample] = {}
-        for sample, _, _ in stated:
+        for sample, *_ in stated:
             if (other := first.setdefault(sample.image, sample)) is not sample:
                 files = listed(sorted({str(other.annotation), str(sample.annotation)}))
                 raise InputError(f"{sample.image} is labelled twice, in {files}")

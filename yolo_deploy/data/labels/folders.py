@@ -1,5 +1,6 @@
 """Finding images and labels in folders, as people and their tools lay them out."""
 
+import logging
 import os
 import unicodedata
 from collections.abc import Iterable, Iterator, Sequence
@@ -9,6 +10,9 @@ from pathlib import Path, PurePosixPath
 from yolo_deploy.data.images import SUFFIXES
 from yolo_deploy.data.labels.dataset import SPLIT_KINDS, split_kind, words
 from yolo_deploy.data.labels.sample import composed
+from yolo_deploy.errors import counted
+
+log = logging.getLogger(__name__)
 
 # In any letter case, and the most telling first.
 IMAGE_FOLDERS = ("jpegimages", "images", "image", "imgs", "img", "photos")
@@ -69,6 +73,17 @@ def in_role_folder(files: list[Path], root: Path, names: Sequence[str]) -> list[
         if found := [path for path, above in zip(files, folders, strict=True) if name in above]:
             return found
     return []
+
+
+def warn_of_unused(images: Sequence[Path], remedy: str) -> None:
+    """Say that these images are left out, since nothing shows whether anyone has labelled them."""
+    if images:
+        log.warning(
+            "left out %s with no label file, such as %s. If an image has no objects, %s.",
+            counted(len(images), "image"),
+            images[0],
+            remedy,
+        )
 
 
 def bare_name(name: str) -> str:

@@ -38,6 +38,7 @@ class Stated(NamedTuple):
     sample: Sample
     size: Size | None = None  # of the image, according to the labels
     in_fractions: bool = False
+    rotations: Sequence[float] = ()  # of each box about its centre, in degrees
 
 
 def are_fractions(boxes: Boxes) -> bool:
@@ -67,6 +68,7 @@ class _Image(NamedTuple):
     sample: Sample
     size: Size | None
     in_fractions: bool
+    rotations: Sequence[float]
     upright: Size
     orientation: int
 
@@ -93,6 +95,8 @@ class _Image(NamedTuple):
         frame = UNIT if self.in_fractions else self.size or seen
         self._check_inside(frame)
         boxes = self.sample.boxes * (2 * [seen.width / frame.width, seen.height / frame.height])
+        if any(self.rotations):
+            boxes = _enclosing(boxes, self.rotations)
         if as_stored:
             boxes = _turned(boxes, self.orientation, self.upright)
         return replace(self.sample, boxes=boxes)
@@ -100,6 +104,11 @@ class _Image(NamedTuple):
     def _check_inside(self, frame: Size) -> None:
         """Where the frame is beyond doubt, a box may take in what the image's edge cuts off."""
         boxes = self.sample.boxes
+        if [0, 0] in boxes[:, 2:].tolist():
+            raise InputError(
+                f"{self.sample.annotation}: a box of {self.sample.image.name} is all zeros, which "
+                "tools write where they have no box. Give the object its box, or remove it."
+            )
         if self.in_fractions or self.size == self.upright:
             inside = _within((boxes[:, :2] + boxes[:, 2:]) / 2, frame)
         else:
@@ -162,6 +171,14 @@ def _same_shape(first: Size, second: Size) -> bool:
     small, large = sorted([first, second], key=max)
     scale = max(small) / max(large)
     return all(abs(side * scale - wanted) <= 1.5 for side, wanted in zip(large, small, strict=True))
+
+
+def _enclosing(boxes: Boxes, degrees: Sequence[float]) -> Boxes:
+    """The upright boxes around these, once each is rotated about its centre."""
+    angles = np.radians(degrees)[:, None]
+    centres, halves = (boxes[:, :2] + boxes[:, 2:]) / 2, (boxes[:, 2:] - boxes[:, :2]) / 2
+    halves = halves * np.abs(np.cos(angles)) + halves[:, ::-1] * np.abs(np.sin(angles))
+    return np.hstack([centres - halves, centres + halves])
 
 
 def _turned(boxes: Boxes, orientation: int, upright: Size) -> Boxes:

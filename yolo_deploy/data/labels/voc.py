@@ -1,4 +1,4 @@
-"""PASCAL VOC: an XML file for each image, with corners that are 1-based and inclusive."""
+"""PASCAL VOC: an XML file for each image, with corners that are 1-based in most tools."""
 
 import math
 from collections import Counter, defaultdict
@@ -6,19 +6,18 @@ from collections.abc import Sequence
 from pathlib import Path
 from xml.etree import ElementTree
 
-import numpy as np
-
 from yolo_deploy.data.images import SUFFIXES
 from yolo_deploy.data.labels import folders
 from yolo_deploy.data.labels.dataset import DataSet
-from yolo_deploy.data.labels.placing import Stated, are_fractions, stated_size
-from yolo_deploy.data.labels.sample import Sample, composed
+from yolo_deploy.data.labels.marks import Marked, gather, read_marks
+from yolo_deploy.data.labels.placing import Stated, stated_size
+from yolo_deploy.data.labels.sample import composed
 from yolo_deploy.data.labels.splitting import split_folder
 from yolo_deploy.errors import InputError, listed
 
-FLAGS = {"": False, "0": False, "false": False, "unspecified": False, "1": True, "true": True}
 CORNERS = ("xmin", "ymin", "xmax", "ymax")
 SIDES = ("width", "height")
+CVAT_SOURCE = {"database": "Unknown", "annotation": "Unknown", "image": "Unknown"}
 
 
 def find(root: Path) -> DataSet | None:
@@ -32,10 +31,26 @@ def find(root: Path) -> DataSet | None:
     if not any(images_of.values()):
         return None
 
-    def read(chosen: Sequence[Path]) -> list[Stated]:
-        return [_read(annotation, images_of[annotation]) for annotation in chosen]
+    # Label Studio writes no file for an image without objects. Other tools write an empty one.
+    paired = {image for found in images_of.values() for image in found}
+    homes = {image.parent for image in paired}
+    with InputError.explaining(f"cannot read the XML files in {root}", OSError):
+        if not all(b"<name>Label Studio</name>" in path.read_bytes() for path in annotations):
+            homes.clear()
+    bare = [image for image in images if image not in paired]
+    empty = [image for image in bare if image.parent in homes]
+    folders.warn_of_unused(
+        [image for image in bare if image.parent not in homes],
+        "give it an XML file that holds just <annotation/>",
+    )
 
-    return split_folder(root, annotations, files, read)
+    def read(chosen: Sequence[Path]) -> list[Stated]:
+        return [
+            _read(path, images_of[path]) if path in images_of else gather(path, path, [], None)
+            for path in chosen
+        ]
+
+    return split_folder(root, annotations + empty, files, read)
 
 
 def _pair(root: Path, annotations: list[Path], images: list[Path]) -> dict[Path, list[Path]]:
@@ -65,16 +80,22 @@ def _read(annotation: Path, images: list[Path]) -> Stated:
         if root.tag != "annotation":
             raise ValueError(f"it starts with <{root.tag}>, not <annotation>")
         image = _only_image(images, _text(root, "filename"))
-        objects = [_read_object(element) for element in root.findall("object")]
-        sides = _group(root, "size")
-        size = stated_size(*(_number(sides, tag) if _text(sides, tag) else 0 for tag in SIDES))
+        objects = [_read_object(element) for element in root.iter("object")]
+        sides = _fields(root.find("size"))
+        size = stated_size(*(_number(sides, tag) if sides.get(tag) else 0 for tag in SIDES))
+        by_label_studio = _fields(root.find("owner")).get("name") == "Label Studio"
+        by_cvat = _fields(root.find("source")) == CVAT_SOURCE
+        if not objects and (by_label_studio or (by_cvat and _text(root, "segmented") == "1")):
+            raise ValueError(
+                "the image was labelled with polygons or masks, which the tool leaves out of VOC "
+                "XML. Export the labels as COCO JSON or, if the image has no objects, make this "
+                "file hold just <annotation/>."
+            )
 
-    boxes = np.array([box for _, box, _ in objects]).reshape(-1, 4)
-    if not (in_fractions := are_fractions(boxes)):
-        boxes[:, :2] -= 1
-    labels = tuple(label for label, _, _ in objects)
-    difficult = np.array([flag for _, _, flag in objects], dtype=bool)
-    return Stated(Sample(image, annotation, boxes, labels, difficult), size, in_fractions)
+    stated = gather(image, annotation, objects, size)
+    if not (stated.in_fractions or by_cvat or by_label_studio):  # these count pixels from 0
+        stated.sample.boxes[:, :2] -= 1
+    return stated
 
 
 def _only_image(images: list[Path], filename: str) -> Path:
@@ -85,33 +106,36 @@ def _only_image(images: list[Path], filename: str) -> Path:
     return images[0]
 
 
-def _read_object(element: ElementTree.Element) -> tuple[str, list[float], bool]:
-    label, flag = _text(element, "name"), _text(element, "difficult").lower()
-    if not label:
+def _read_object(element: ElementTree.Element) -> Marked:
+    fields, boxes = _fields(element), element.findall("bndbox")
+    if not (label := fields.get("name")):
         raise ValueError("an object has no <name>")
-    if flag not in FLAGS:
-        raise ValueError(f"<difficult> must be 0 or 1, not {flag!r}")
-    box = _group(element, "bndbox")
-    xmin, ymin, xmax, ymax = [_number(box, tag) for tag in CORNERS]
+    if len(boxes) != 1:
+        raise ValueError(f"a {label!r} must have one <bndbox>, and has {len(boxes)}")
+    fields |= _fields(boxes[0])
+    xmin, ymin, xmax, ymax = [_number(fields, tag) for tag in CORNERS]
     if xmax < xmin or ymax < ymin:
         raise ValueError(f"the box of a {label!r} ends before it starts")
-    return composed(label), [xmin, ymin, xmax, ymax], FLAGS[flag]
+    attributes = {
+        _text(attribute, "name"): _text(attribute, "value")
+        for group in element.findall("attributes")
+        for attribute in group
+    }
+    return Marked(composed(label), (xmin, ymin, xmax, ymax), read_marks(fields, attributes))
 
 
-def _group(element: ElementTree.Element, tag: str) -> ElementTree.Element:
-    """What the children with this tag hold. A search for a path such as `size/width` is slow."""
-    group = ElementTree.Element(tag)
-    for child in element.findall(tag):
-        group.extend(child)
-    return group
+def _fields(element: ElementTree.Element | None) -> dict[str, str]:
+    """The text of each child, by its tag. Of several with one tag, the first counts."""
+    children = () if element is None else reversed(element)
+    return {child.tag: (child.text or "").strip() for child in children}
 
 
 def _text(element: ElementTree.Element, tag: str) -> str:
     return element.findtext(tag, "").strip()
 
 
-def _number(element: ElementTree.Element, tag: str) -> float:
-    text = _text(element, tag)
+def _number(fields: dict[str, str], tag: str) -> float:
+    text = fields.get(tag, "")
     try:
         number = float(text)
     except ValueError:

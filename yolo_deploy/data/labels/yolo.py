@@ -36,6 +36,8 @@ def find(root: Path) -> DataSet | None:
     if not images:  # with no images/ to go by, a folder without labels is not data
         labelled = {image.parent for image in labels}
         images = [image for image in every_image if image.parent in labelled]
+        unused = [image for image in every_image if image.parent not in labelled]
+        folders.warn_of_unused(unused, "give it an empty .txt file")
     other_files = sorted(set(files) - set(labels.values()))
     return split_folder(root, images, other_files, lambda chosen: read_images(chosen, root))
 
@@ -114,6 +116,15 @@ def _read_line(line: str) -> tuple[int, list[float]]:
         index, *values = map(float, line.split())
     except ValueError:
         index, values = math.nan, []
+    if len(values) == 5:
+        raise ValueError(
+            f"expected the numbers `class x y width height`, not {line.strip()!r}. The sixth could "
+            "be a track id, a score or a rotation: remove it, or write a rotated box's 4 corners."
+        )
+    # A keypoint is x, y and a visibility: 2 if it is seen, and 0 0 0 if it was not placed.
+    keypoints = values[4:]
+    if keypoints and len(keypoints) % 3 == 0 and (2 in keypoints[2::3] or not any(keypoints)):
+        raise ValueError("the box is followed by keypoints; export the labels as boxes")
     if len(values) < 4 or len(values) % 2 or not index.is_integer() or index < 0:
         raise ValueError(f"expected the numbers `class x y width height`, not {line.strip()!r}")
     if not all(abs(value) < LARGEST_FRACTION for value in values):

@@ -3,8 +3,11 @@
 import logging
 import re
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from functools import cache
 from pathlib import Path
+
+import msgspec
 
 from yolo_deploy.data.images import SUFFIXES
 from yolo_deploy.data.labels import folders
@@ -27,6 +30,17 @@ NAME_FILES = (
 )
 OTHER_NAME_SUFFIXES = (".names", ".yaml", ".yml")
 LABEL_LINE = re.compile(rb"\d(\s+[-+.\de]+){4}")
+
+
+class _Category(msgspec.Struct):
+    id: int
+    name: str
+
+
+class _Notes(msgspec.Struct):
+    """Label Studio's notes.json. Its classes.txt is not in the order of ids that a user chose."""
+
+    categories: list[_Category]
 
 
 def label_files(images: Sequence[Path]) -> dict[Path, Path]:
@@ -135,11 +149,22 @@ def _names_in(folder: Path) -> ClassNames:
 def declared_names(path: Path) -> ClassNames:
     """The names in a list of classes or in a YAML file, which may have none."""
     if path.suffix.lower() not in (".yaml", ".yml"):
-        return dict(enumerate(read_names(path)))
-    document = read_document(path) if b"names" in path.read_bytes() else None
+        return _with_ids(read_names(path), path.with_name("notes.json"))
+    document = read_document(path) if re.search(b"names|kpt_shape", path.read_bytes()) else None
+    if isinstance(document, dict) and "kpt_shape" in document:  # its lines can pass for polygons
+        raise InputError(f"{path} describes keypoint labels; export them as boxes")
     if not isinstance(document, dict) or not document.get("names"):
         return {}
     try:
         return names_by_id(document["names"])
     except InputError as error:
         raise InputError(f"{path}: {error}") from error
+
+
+def _with_ids(names: Sequence[str], notes: Path) -> ClassNames:
+    """A name's id is its place in the list, unless Label Studio's notes number the same list."""
+    with suppress(InputError, msgspec.ValidationError):  # there are none, or not Label Studio's
+        categories = msgspec.convert(read_document(notes), _Notes).categories
+        if [category.name for category in categories] == list(names):
+            return dict(sorted((category.id, category.name) for category in categories))
+    return dict(enumerate(names))
