@@ -28,6 +28,7 @@ class Noise(NamedTuple):
 
     scores: float = ROUNDING
     factors: float = ROUNDING  # a conf or a class value
+    threshold: float = ROUNDING  # the score or the conf of a box that is near the threshold
     boxes: float = ROUNDING  # in fractions of the image
 
 
@@ -93,6 +94,12 @@ class Offered:
         """The boxes, scores and classes at these places."""
         return Found(self.boxes[sources.cell, sources.box], self.scores[sources], sources.label)
 
+    def value(self, kind: str, sources: Sources) -> Floats:
+        """The "score" or the "conf" of these boxes, as `threshold_on` and `rank_by` name them."""
+        if kind == "conf":
+            return self.grid.conf[sources.cell, sources.box]
+        return self.scores[sources]
+
     def compare(self, given: Sources, rules: Rules, noise: Noise) -> Lists:
         """Compare a list with the loop's, and then again with the close calls made its way."""
         favour = np.zeros(self.scores.shape, np.int8)
@@ -124,8 +131,7 @@ class Offered:
         lean = favour[sources]
 
         scores = _moved(self.scores[sources], lean * noise.scores).astype(np.float32)
-        by_conf = dialect.threshold_on == "conf"
-        conf = np.float32(rules.conf) - lean * (noise.factors if by_conf else noise.scores)
+        tested = _moved(self.value(dialect.threshold_on, sources), lean * noise.threshold)
         # The smaller a box is, the more its noise changes an overlap.
         side = np.maximum(sides[rows.cells, rows.slots], ROUNDING)
         iou = np.float32(rules.iou) + lean * np.minimum(noise.boxes / side, MOST_OVERLAP_NOISE)
@@ -135,10 +141,11 @@ class Offered:
             boxes=rows.boxes + margin,
             scores=scores,
             ranks=rows.ranks if dialect.rank_by == "conf" else scores,
-            tested=rows.tested if by_conf else scores,
+            tested=tested.astype(np.float32),
         )
 
         most = rules.max_det if rules.keeps_empty else len(scores)
+        conf = np.float32(rules.conf)
         kept = sources.rows(reference.survivors(rows, dialect, conf, iou.clip(0), most))
         if not rules.keeps_empty:
             boxes = self.boxes[kept.cell, kept.box]

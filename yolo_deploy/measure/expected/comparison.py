@@ -15,6 +15,7 @@ from yolo_deploy.spec.kinds import Limits
 from yolo_deploy.spec.spec import Dialect
 
 PIXEL_NOISE = Limits(scores=0.03, boxes=0.02)  # of another JPEG decoder, or a resize in floats
+FEWEST_BOXES = 5
 UNSEEN_NOISE = 1.5  # times the largest error seen, since only the kept boxes show their errors
 MOST_NEAR_TIES = 0.25  # of the user's boxes
 
@@ -52,9 +53,15 @@ class Comparison:
         top_conf = max(np.abs(each.grid.conf).max() for each in photos)
         top_score = max(np.abs(each.scores).max() for each in photos)
         factor = np.clip(min(top_conf, top_score / max(top_conf, ROUNDING)), ROUNDING, 1)
+        # The errors of weak boxes are smaller than those of strong ones.
+        weakest = np.argsort(scores)[: max(self.count // 2, FEWEST_BOXES)]
+        weak_noise = min(float(score_errors[weakest].max()), score_noise)
+        self._factor = float(factor)
         self.noise = Noise(
             scores=UNSEEN_NOISE * score_noise + ROUNDING,
             factors=float(UNSEEN_NOISE * score_noise / factor) + ROUNDING,
+            # The threshold is inferred from one box, so that box's error counts too.
+            threshold=2 * UNSEEN_NOISE * weak_noise + ROUNDING,
             boxes=float(box_errors[~self._wrong_box].max(initial=0)) + ROUNDING,
         )
 
@@ -92,7 +99,10 @@ class Comparison:
         """Compare one photo's lists."""
         most = len(photo.theirs.cell) if photo.photo.truncated else photo.scores.size
         rules = Rules(dialect, conf, dialect.iou, most, keeps_empty=False)
-        return photo.compare(photo.theirs, rules, self.noise)
+        noise = self.noise
+        if dialect.threshold_on == "conf":
+            noise = noise._replace(threshold=noise.threshold / self._factor)
+        return photo.compare(photo.theirs, rules, noise)
 
     def fits(self, dialect: Dialect) -> bool:
         """Whether these rules make the user's lists."""

@@ -41,12 +41,6 @@ class Decoded(Offered):
         ranks: Ints = 1 + (best > self.scores[self.theirs][:, None]).sum(axis=1)
         return ranks
 
-    def value(self, kind: str, sources: Sources) -> Floats:
-        """The "score" or the "conf" of these boxes, as `threshold_on` and `rank_by` name them."""
-        if kind == "conf":
-            return self.grid.conf[sources.cell, sources.box]
-        return self.scores[sources]
-
     def overlaps(self, first: Sources, second: Sources, dialect: Dialect) -> Floats:
         """`[n, m]`: the overlaps that NMS sees, or -1 for a pair that it does not compare."""
         boxes = self.grid.boxes.clip(0, 1) if dialect.clip_before_nms else self.grid.boxes

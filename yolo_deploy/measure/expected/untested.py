@@ -17,7 +17,7 @@ from yolo_deploy.data.resize import resample, resize
 from yolo_deploy.data.views import Pixels
 from yolo_deploy.errors import InputError, counted
 from yolo_deploy.measure.baseline import Baseline
-from yolo_deploy.measure.expected.comparison import Comparison
+from yolo_deploy.measure.expected.comparison import FEWEST_BOXES, Comparison
 from yolo_deploy.measure.expected.decoded import Decoded
 from yolo_deploy.measure.expected.file import ExpectedFile
 from yolo_deploy.measure.selection import ROUNDING
@@ -25,7 +25,6 @@ from yolo_deploy.spec.dialects import choices
 from yolo_deploy.spec.reference import Floats
 from yolo_deploy.spec.spec import Dialect, Size, Spec
 
-FEWEST_BOXES = 5
 CLEARLY_LARGER = 1.1  # times the network's input, in a side or in the ratio of the sides
 CLEARLY_CLOSER = 3  # times, in the mean error
 MOST_PHOTOS = 12  # that each other way of feeding the network runs on
