@@ -2,7 +2,6 @@
 
 import itertools
 import platform
-import tempfile
 from pathlib import Path
 from typing import Annotated
 
@@ -15,6 +14,7 @@ from yolo_deploy.data.sources import find_files
 from yolo_deploy.export.job import export
 from yolo_deploy.export.source import open_source
 from yolo_deploy.extras import versions
+from yolo_deploy.files import scratch_folder
 from yolo_deploy.measure import plots
 from yolo_deploy.measure.bench import Plan, Result, bench
 from yolo_deploy.measure.footprint import cpu_name
@@ -51,7 +51,7 @@ def command(
     runtimes, files = flags.split_commas(runtime), find_files(images) if images else []
     if plot:
         plots.check_plot(plot)
-    with tempfile.TemporaryDirectory(prefix="yolo-deploy-") as folder:
+    with scratch_folder() as folder:
         plan = Plan(
             models=models or _bundled(Path(folder), runtimes),
             options=options,

@@ -147,8 +147,10 @@ def _model_arguments(pairs: Sequence[str]) -> dict[str, object]:
 def _literal(key: str, text: str) -> object:
     """A Python or JSON value, or else the text itself."""
     for parse in (ast.literal_eval, json.loads):  # left as text, `false` would be true
-        with suppress(ValueError, SyntaxError, TypeError):
+        with suppress(ValueError, SyntaxError, TypeError, RecursionError):
             return parse(text)
     if text.startswith(("{", "[", "(")):
-        raise InputError(f"--model-arg {key}: {text} is not a Python literal. Are quotes missing?")
+        raise InputError(
+            f"--model-arg {key}: {text:.200} is not a Python literal. Are quotes missing?"
+        )
     return text

@@ -110,7 +110,8 @@ def build_engine(
         cache = _attach_cache(config, cache_file) if cache_file else None
         plan.write_bytes(trt.check(builder.build_serialized_network(network, config), "build"))
         if cache_file and cache:
-            with suppress(YoloDeployError), staged(cache_file) as scratch:  # it only saves time
+            # The cache only saves time, so it is no error if it cannot be written.
+            with suppress(YoloDeployError, OSError), staged(cache_file) as scratch:
                 scratch.write_bytes(cache.serialize())
     return Engine(sha256=sha256(plan), builder=trt.name, builder_version=trt.version, gpu=target)
 

@@ -1,6 +1,5 @@
 """Graphs to and from files, and into ONNX Runtime."""
 
-import tempfile
 from pathlib import Path
 from typing import Any
 
@@ -8,6 +7,7 @@ import onnx_ir as ir
 
 from yolo_deploy import __version__
 from yolo_deploy.errors import InputError
+from yolo_deploy.files import scratch_folder
 from yolo_deploy.graph.builder import Builder
 from yolo_deploy.runtimes.backends.onnx_runtime import open_session
 
@@ -20,13 +20,15 @@ def read_part(path: Path, first: str, last: str) -> ir.Graph:
     with InputError.explaining(f"cannot load {path}", Exception):
         model = ir.load(path, format="protobuf")
         ir.external_data.load_to_model(model)
-        values = ir.convenience.create_value_mapping(model.graph)
-        op = Builder("part")
-        start = op.twin(values[first])
-        for node in model.graph:
-            if values[first] not in node.outputs and "body" not in node.attributes:
-                op.copy(node)
-        return op.graph([start], [op.twin(values[last])], model.opset_imports[""])
+    values = ir.convenience.create_value_mapping(model.graph)
+    if missing := {first, last} - values.keys():
+        raise InputError(f"cannot load {path}: its graph has no tensor {min(missing)!r}")
+    op = Builder("part")
+    start = op.twin(values[first])
+    for node in model.graph:
+        if values[first] not in node.outputs and "body" not in node.attributes:
+            op.copy(node)
+    return op.graph([start], [op.twin(values[last])], model.opset_imports[""])
 
 
 def save(graph: ir.Graph, path: Path) -> None:
@@ -42,6 +44,6 @@ def save(graph: ir.Graph, path: Path) -> None:
 
 def session_of(graph: ir.Graph, threads: int | None = None) -> Any:
     """An ONNX Runtime session on the CPU."""
-    with tempfile.TemporaryDirectory(prefix="yolo-deploy-") as folder:
-        save(graph, path := Path(folder, "part.onnx"))
+    with scratch_folder() as folder:
+        save(graph, path := folder / "part.onnx")
         return open_session(path, threads=threads)

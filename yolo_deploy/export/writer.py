@@ -1,7 +1,6 @@
 """Turning a network into a checked artifact: an ONNX file, or an engine built from one."""
 
 import logging
-import tempfile
 from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import NamedTuple, TypeVar
@@ -12,6 +11,7 @@ from yolo_deploy.export.check import Checker, combined
 from yolo_deploy.export.engine import build_engine, first_gpu
 from yolo_deploy.export.lowering import Attempt
 from yolo_deploy.export.onnx_file import save
+from yolo_deploy.files import scratch_folder
 from yolo_deploy.graph.detector import detector
 from yolo_deploy.measure.parity import ParityError
 from yolo_deploy.runtimes.backends.tensor_rt import ForeignEngineError
@@ -82,8 +82,8 @@ def write_engine(
     settings: EngineSettings,
 ) -> Metadata:
     """Check the graph on the CPU, build it, and check the engine if there is a GPU."""
-    with tempfile.TemporaryDirectory(prefix="yolo-deploy-") as work:
-        metadata = write_graph(attempt, graph := Path(work, "model.onnx"), metadata)
+    with scratch_folder() as work:
+        metadata = write_graph(attempt, graph := work / "model.onnx", metadata)
         with run_artifact(graph, metadata, device="cpu") as runner:
             on_cpu = checker.in_runner(runner, graph, attempt.images, [min(2, metadata.max_batch)])
         engine = build_engine(graph=graph, plan=path, metadata=metadata, **settings._asdict())

@@ -5,13 +5,13 @@ import platform
 import re
 import subprocess
 import sys
-import tempfile
 import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
 from yolo_deploy.errors import RuntimeFailure, YoloDeployError, counted
+from yolo_deploy.files import scratch_folder
 from yolo_deploy.measure.textures import textured
 from yolo_deploy.runtimes.cores import usable_cores
 from yolo_deploy.runtimes.runner import Runner
@@ -29,8 +29,8 @@ class Footprint(NamedTuple):
 
 def footprint(load: Callable[[], Runner], batch: int = 1) -> Footprint:
     """Load a model and run a batch in a fresh process. `load` must be picklable."""
-    with tempfile.TemporaryDirectory(prefix="yolo-deploy-") as folder:
-        answer = Path(folder, "answer")
+    with scratch_folder() as folder:
+        answer = folder / "answer"
         command = [sys.executable, "-W", "ignore", "-c", CHILD, str(answer), *sys.path]
         child = subprocess.run(command, input=pickle.dumps((load, batch)), capture_output=True)
         if not answer.exists():

@@ -19,7 +19,6 @@ BUILT_IN: dict[str, dict[str, Any]] = tomllib.loads(
     read_text(Path(__file__).with_name("dialects.toml"))
 )
 
-PAPER_GRID = 7
 UPGRADE = "If a newer release wrote this file, upgrade yolo-deploy."
 SIZES = ("imgsz", "grid")
 BY_CHANNEL = ("mean", "std", "pad_value")
@@ -34,7 +33,6 @@ class Conventions(NamedTuple):
     names: tuple[str, ...] | None = None
     imgsz: Size | None = None
     grid: Size | None = None  # columns and rows, which the network's output must then fit
-    usual_grid: int = PAPER_GRID  # the S of the dialect's own project
 
     def class_names(self, given: Names | None) -> tuple[str, ...] | None:
         """Names from a list, a file, or "voc" in the dialect's own order; else the dialect's."""
@@ -64,6 +62,7 @@ def read_dialect(source: StrPath) -> Conventions:
     with InputError.explaining(str(path), ValueError):
         fields = parse_within_limits(tomllib.loads, text, path)
     try:
+        fields.pop("usual_grid", None)  # in files of format 2, it helped to guess the input size
         base = fields.pop("base", None)
         if base not in (None, *BUILT_IN):
             raise InputError(f"`base` must be one of {', '.join(BUILT_IN)}, not {base!r}")

@@ -7,9 +7,10 @@ from typing import NamedTuple
 from msgspec import structs
 
 from yolo_deploy.errors import InputError, listed
-from yolo_deploy.spec.dialects import PAPER_GRID, Conventions
+from yolo_deploy.spec.dialects import Conventions
 from yolo_deploy.spec.spec import Dialect, Size, Spec
 
+PAPER_GRID = 7
 BOX_COUNTS = (2, 1, 3, 4, 5)  # the likeliest first
 USUAL_CLASS_COUNTS = (20, 80)  # of VOC and COCO
 

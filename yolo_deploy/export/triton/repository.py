@@ -68,6 +68,8 @@ def _check_native(model: Path, metadata: Metadata) -> None:
             f"Triton's TensorRT backend cannot load {model}, which tensorrt-rtx built. "
             "Rebuild it with --builder tensorrt, or use --backend python."
         )
+    if failed := [each for each in metadata.failed_in if each.startswith("onnxruntime")]:
+        raise InputError(f"{model} failed its parity check in {failed[0]}. Use --backend python.")
     if metadata.eight_bit_weights:
         raise InputError(
             f"{model} is an INT8 file of format 1, whose sums overflow on many CPUs in Triton's "

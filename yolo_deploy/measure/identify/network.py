@@ -18,11 +18,10 @@ from yolo_deploy.errors import InputError
 from yolo_deploy.measure.identify.variations import FEEDING_KEYS, FRAMING_KEYS, Change, only
 from yolo_deploy.spec import reference
 from yolo_deploy.spec.dialects import Conventions
-from yolo_deploy.spec.fitting import fit, likely_grids
+from yolo_deploy.spec.fitting import BOX_COUNTS, fit, likely_grids
 from yolo_deploy.spec.reference import Floats
 from yolo_deploy.spec.spec import VOC_NAMES, Dialect, Size, Spec
 
-BOX_COUNTS = (2, 1, 3, 4, 5)  # the likeliest first
 FEWEST_CELLS = 9
 BATCH = 8
 LARGEST_OUTPUT = 1e6  # a wrong normalisation can blow a network up
