@@ -18,12 +18,13 @@ from starlette.types import Message
 import yolo_deploy
 
 MAX_BYTES = 50_000_000
+MAX_PIXELS = 52_000_000  # a small file can hold a huge image; this fits a 50-megapixel photo
 
 
 @asynccontextmanager
 async def lifespan(app: FastAPI) -> AsyncIterator[dict[str, yolo_deploy.Runner]]:
     # Loaded here, not on import, so that each worker process has its own.
-    with yolo_deploy.load(os.environ["MODEL"]) as runner:
+    with yolo_deploy.load(os.environ["MODEL"], max_pixels=MAX_PIXELS) as runner:
         yield {"runner": runner}
 
 

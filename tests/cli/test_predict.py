@@ -6,6 +6,7 @@ import onnx
 import pytest
 from PIL import ExifTags, Image, ImageOps
 
+from tests.clips import film
 from tests.helpers import DATA
 from tests.swatches import NAMES, lit_cells, scene
 
@@ -45,6 +46,18 @@ def test_bad_inputs_are_reported_and_the_rest_go_on(cli, folder, flags):
     result = cli("predict", MODEL, *sources, "--json", *flags, fails="4 of the inputs")
     assert [line["class_name"] for line in result.lines] == [names_in(seed) for seed in range(3)]
     assert all(name in result.err for name in ("lost.jpg", "a0.jpg", "a1.mp4", "*.gif"))
+
+
+@pytest.mark.parametrize("flags", [[], ["--save", "out"]])
+def test_max_pixels_holds_for_images_animations_and_videos(cli, folder, flags):
+    large = [Image.new("RGB", (33, 32), colour) for colour in ("red", "blue")]
+    large[0].save(folder / "c.png")
+    large[0].save(folder / "d.gif", save_all=True, append_images=large[1:])
+    film(folder / "e.mp4", range(0, 200, 40))
+    flags = ["--json", "--max-pixels", 32 * 32, *flags]
+    result = cli("predict", MODEL, folder, *flags, fails="3 of the inputs")
+    assert len(result.lines) == 3
+    assert " ".join(result.err.split()).count("max_pixels is 1,024") == 3
 
 
 @pytest.mark.parametrize("target", ["out", "in [1]", "in [1]/out"])

@@ -3,6 +3,7 @@
 import io
 import struct
 import zlib
+from contextlib import suppress
 
 import numpy as np
 import pytest
@@ -72,7 +73,7 @@ WRITERS = pytest.mark.parametrize("write", [deep_png, tiff, deflated_tiff, netpb
 KINDS = pytest.mark.parametrize("pixels", [GREY, RGB], ids=["grey", "colour"])
 
 
-@WRITERS
+@pytest.mark.parametrize("write", [tiff, deflated_tiff, netpbm])
 @KINDS
 @pytest.mark.parametrize("bits", [10, 12, 14, 16])
 def test_a_stated_depth_scales_the_samples(write, pixels, bits):
@@ -89,6 +90,35 @@ def test_a_low_depth_that_is_not_stated_is_refused(write, pixels, bits):
 
 
 @KINDS
+@pytest.mark.parametrize("bits", [10, 12, 14])
+def test_a_png_that_states_a_depth_and_was_not_scaled_up_is_refused(pixels, bits):
+    with pytest.raises(InputError, match=f"{bits}-bit data"):
+        read_picture(deep_png(widened(pixels, bits), bits))
+
+
+@WRITERS
+@KINDS
+@pytest.mark.parametrize("bits", [None, 12, 14, 16])
+def test_no_pixel_changes_the_brightness_of_another(write, pixels, bits):
+    levels = set()
+    for brightest in (3000, 4095, 4112, 16383, 16384, 65535):
+        samples = np.full(pixels.shape, 3000, np.uint16)
+        samples[0, 0] = brightest
+        with suppress(InputError):
+            levels.add(read_picture(write(samples, bits)).getpixel((5, 5))[0])
+    depth = 16 if write is deep_png else bits or 16
+    assert len(levels) == 1
+    assert abs(levels.pop() - 3000 * 255 / (2**depth - 1)) < 1
+
+
+def test_a_deep_colour_tiff_that_pillow_has_already_narrowed_is_refused():
+    picture = Image.open(io.BytesIO(tiff(widened(RGB, 12), 12)))
+    picture.load()
+    with pytest.raises(InputError, match="nearly black"):
+        read_picture(picture)
+
+
+@KINDS
 def test_a_png_that_was_scaled_up_as_its_standard_asks_is_not_scaled_again(pixels):
     np.testing.assert_array_equal(read_picture(deep_png(widened(pixels, 16), 12)), as_rgb(pixels))
 
@@ -102,13 +132,22 @@ def test_a_dark_picture_that_was_widened_from_8_bits_is_read(pixels, dimming):
 
 @pytest.mark.parametrize(
     ("samples", "message"),
-    [(GREY, "8-bit data in a 16- or 32-bit image"), (GREY * 1e5, "32-bit"), (GREY - 9.0, "from -")],
+    [
+        (GREY, "8-bit data in a 16- or 32-bit image"),
+        (GREY * 1e5, "only 0 to 65535"),
+        (GREY - 9.0, "from -"),
+    ],
     ids=["low", "high", "negative"],
 )
 def test_a_32_bit_image_names_the_cause(samples, message):
-    for image in (tiff(samples.astype(np.int32)), Image.fromarray(samples.astype(np.int32))):
-        with pytest.raises(InputError, match=message):
-            read_picture(image)
+    with pytest.raises(InputError, match=message):
+        read_picture(Image.fromarray(samples.astype(np.int32)))
+
+
+@pytest.mark.parametrize("dtype", [np.int16, np.int32, np.uint32])
+def test_a_tiff_of_signed_or_32_bit_integers_is_refused(dtype):
+    with pytest.raises(InputError, match="signed or 32-bit"):
+        read_picture(tiff(widened(GREY, 15).astype(dtype)))
 
 
 @pytest.mark.parametrize("place", ["before", "after"])
@@ -173,13 +212,6 @@ def test_a_tiff_with_a_bad_tag_is_read_and_still_turned(tag, field, value):
 def test_damaged_pixels_are_still_refused():
     with pytest.raises(InputError, match="truncated"):
         read_picture(png(RGB, chunk(b"tEXt", b"a\0b", crc=1))[:-60])
-
-
-@pytest.mark.parametrize("compression", [None, "tiff_adobe_deflate"])
-def test_pillows_own_limit_does_not_refuse_a_tiff(monkeypatch, compression):
-    file = encoded(Image.fromarray(RGB), "TIFF", compression=compression)
-    monkeypatch.setattr(Image, "MAX_IMAGE_PIXELS", 10)
-    np.testing.assert_array_equal(read_picture(file), RGB)
 
 
 @pytest.mark.parametrize("kind", ["JPEG", "PNG", "TIFF", "WEBP"])

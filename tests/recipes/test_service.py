@@ -22,7 +22,7 @@ def backend():
 @pytest.fixture
 def client(backend, monkeypatch):
     monkeypatch.setenv("MODEL", "swatches.onnx")
-    monkeypatch.setattr(yolo_deploy, "load", lambda _: backend.runner(), raising=False)
+    monkeypatch.setattr(yolo_deploy, "load", lambda _, **how: backend.runner(**how), raising=False)
     with TestClient(runpy.run_path(ROOT / "runtimes" / "fastapi_service.py")["app"]) as client:
         yield client
 
@@ -41,6 +41,13 @@ def test_bodies_and_forms_get_their_own_answers(client):
     with ThreadPoolExecutor(8) as pool:
         for seed, answer in enumerate(pool.map(ask, range(32))):
             assert answer.json()["class_id"] == [cell[2] for cell in lit_cells(seed)]
+
+
+def test_a_small_file_with_a_huge_image_is_refused(client):
+    Image.new("1", (8000, 8000)).save(file := io.BytesIO(), "PNG")
+    answer = client.post("/detect", content=file.getvalue())
+    assert answer.status_code == 422
+    assert "8000x8000" in answer.text
 
 
 def test_the_url_holds_the_options(client):

@@ -31,8 +31,8 @@ class HeldBackend(OnnxRuntimeBackend):
     def close(self):
         self.freed.set()
 
-    def runner(self):
-        runner = Runner(self)
+    def runner(self, **options):
+        runner = Runner(self, **options)
         self.sizes()  # the warm-up's
         return runner
 

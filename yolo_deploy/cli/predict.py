@@ -33,6 +33,10 @@ def command(
     save_txt: Annotated[
         Path | None, Option(metavar="DIR", help="Write labels in YOLO's format here.")
     ] = None,
+    max_pixels: Annotated[
+        int | None,
+        Option(help="Refuse larger images and frames. [default: Pillow's limit, 179 million]"),
+    ] = None,
     runtime: flags.Runtime = None,
     device: flags.Device = None,
     precision: flags.RunPrecision = None,
@@ -40,7 +44,13 @@ def command(
     json: Annotated[bool, Option("--json", help="Print a JSON line an image or frame.")] = False,
 ) -> None:
     with load(
-        path, runtime=runtime, device=device, precision=precision, threads=threads, **options
+        path,
+        runtime=runtime,
+        device=device,
+        precision=precision,
+        threads=threads,
+        max_pixels=max_pixels,
+        **options,
     ) as runner:
         prediction = Prediction(
             runner,

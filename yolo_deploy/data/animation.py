@@ -1,15 +1,16 @@
 """Animated GIF, PNG, WebP and AVIF files, frame by frame."""
 
+import itertools
 from collections.abc import Generator
 from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
-from PIL import ImageSequence
+from PIL import Image
 
 from yolo_deploy.data.frame import Footage, Frame
-from yolo_deploy.data.image_files import open_image
-from yolo_deploy.data.images import read_picture
+from yolo_deploy.data.image_files import is_animated, open_image, pillow_errors
+from yolo_deploy.data.images import naming, read_picture
 from yolo_deploy.errors import InputError
 
 ANIMATED_SUFFIXES = {".gif", ".png", ".apng", ".webp", ".avif"}
@@ -19,9 +20,8 @@ DEFAULT_MILLISECONDS = 100  # browsers show a frame that states no duration for 
 def is_animation(path: Path) -> bool:
     """Whether an image file has several frames. One that cannot be read has not."""
     if path.suffix.lower() in ANIMATED_SUFFIXES and path.is_file():
-        with suppress(Exception), path.open("rb") as file:
-            picture = open_image(file)
-            return picture.format != "MPO" and getattr(picture, "is_animated", False)
+        with suppress(InputError, OSError), path.open("rb") as file:
+            return is_animated(open_image(file))
     return False
 
 
@@ -36,13 +36,25 @@ class Animation(Footage):
     def frames(self) -> Generator[Frame, None, None]:
         """Yield each frame as a viewer composes it."""
         time = 0.0
-        with InputError.explaining(f"{self.name} is damaged", Exception):
-            for number, picture in enumerate(ImageSequence.Iterator(open_image(self._file))):
-                pixels = np.array(read_picture(picture))
-                duration = (picture.info.get("duration") or DEFAULT_MILLISECONDS) / 1000
-                yield Frame.of(pixels, number, time, duration, live=False)
-                time += duration
+        with naming(self.name):
+            picture = open_image(self._file)
+        for number in itertools.count():
+            with naming(f"frame {number} of {self.name}"):
+                if not _seek(picture, number):
+                    return
+                pixels = np.array(read_picture(picture, max_pixels=self.max_pixels))
+            duration = (picture.info.get("duration") or DEFAULT_MILLISECONDS) / 1000
+            yield Frame.of(pixels, number, time, duration, live=False)
+            time += duration
 
     def close(self) -> None:
         """Close the file."""
         self._file.close()
+
+
+def _seek(picture: Image.Image, number: int) -> bool:
+    """Go to a frame, and say whether there is one."""
+    with pillow_errors(), suppress(EOFError):
+        picture.seek(number)
+        return True
+    return False

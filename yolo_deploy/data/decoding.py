@@ -9,6 +9,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from yolo_deploy.data.frame import Footage, Frame
+from yolo_deploy.data.image_files import check_size
+from yolo_deploy.data.images import naming
 from yolo_deploy.errors import InputError
 from yolo_deploy.extras import require
 
@@ -107,6 +109,7 @@ class Decoder:
 
     def __iter__(self) -> Iterator[Decoded]:
         """Yield what decodes. An error in reading the container ends it, with PyAV's exception."""
+        self._check_size(self.video.width, self.video.height)
         for packet in self._container.demux():
             stamp = packet.dts if packet.pts is None else packet.pts
             if stamp is not None:
@@ -122,6 +125,11 @@ class Decoder:
     def remaining(self) -> Iterator[Decoded]:
         """The frames that the decoder still holds, after the container has failed."""
         return self._pictures(None)
+
+    def _check_size(self, width: int, height: int) -> None:
+        if width and height:  # some streams state no size before their first frame
+            with naming(self._footage.name):
+                check_size((width, height), self._footage.max_pixels, encoded=True)
 
     def _follows_skipped_bytes(self, packet: Any) -> bool:
         start = max(packet.pos or 0, self._read_until)  # packets in one block share its place
@@ -141,6 +149,7 @@ class Decoder:
         if packet is not None and packet.is_corrupt:
             self._note_fault()
         for picture in pictures:
+            self._check_size(picture.width, picture.height)  # it may change at any frame
             if picture.is_corrupt:
                 self._note_fault()
             yield self._timed(picture)

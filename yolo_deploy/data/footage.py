@@ -16,6 +16,7 @@ from urllib.parse import urlsplit
 from yolo_deploy.data.animation import Animation
 from yolo_deploy.data.decoding import format_of
 from yolo_deploy.data.frame import Footage, Frame
+from yolo_deploy.data.image_files import check_max_pixels
 from yolo_deploy.data.images import SUFFIXES
 from yolo_deploy.data.inherited import frames_for_this_process
 from yolo_deploy.data.live import Live
@@ -48,11 +49,12 @@ CAMERAS: dict[str, tuple[str, str, dict[str, str]]] = {
 }
 
 
-def frames(source: Source) -> Generator[Frame, None, None]:
+def frames(source: Source, *, max_pixels: int | None = None) -> Generator[Frame, None, None]:
     """Yield the frames of a video, an animated image, a camera or a stream.
 
     Args:
         source: A file's path, a camera's number, or an RTSP or HTTP URL.
+        max_pixels: Lowers the limit on the size of a frame, as it does in `load`.
 
     Yields:
         Upright RGB arrays, uint8 `[H, W, 3]`, with `number` and `time` in seconds. A file gives
@@ -60,10 +62,12 @@ def frames(source: Source) -> Generator[Frame, None, None]:
         ends only when the generator is closed or dropped.
 
     Raises:
-        InputError: The source cannot be opened or, after its last readable frame, is damaged.
+        InputError: The source cannot be opened, has too large a frame or, after its last readable
+            frame, is damaged.
         RuntimeFailure: The `video` extra is not installed, or reading began before a fork.
     """
-    yield from frames_for_this_process(open_footage(source))
+    check_max_pixels(max_pixels)
+    yield from frames_for_this_process(open_footage(source, max_pixels))
 
 
 def is_camera_or_url(source: Source) -> bool:
@@ -71,8 +75,14 @@ def is_camera_or_url(source: Source) -> bool:
     return scheme_of(source) is not None or _camera_number(source) is not None
 
 
-def open_footage(source: Source) -> Footage:
+def open_footage(source: Source, max_pixels: int | None = None) -> Footage:
     """Open a source. Only text is ever taken for a URL, and a `Path` never."""
+    footage = _open(source)
+    footage.max_pixels = max_pixels
+    return footage
+
+
+def _open(source: Source) -> Footage:
     if (number := _camera_number(source)) is not None:
         return _open_camera(number)
     if isinstance(source, str) and scheme_of(source):

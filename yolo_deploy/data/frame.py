@@ -56,6 +56,7 @@ class Footage(ABC):
     frame_rate: Fraction | None = None
     pixel_aspect = Fraction(1)  # width over height, upright
     has_sound = False
+    max_pixels: int | None = None  # a larger frame is refused
     # If a reader puts a queue here, it fills with the sound, each piece with its time.
     sound: "deque[tuple[float, AudioFrame]] | None" = None
 

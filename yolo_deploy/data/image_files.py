@@ -1,20 +1,36 @@
 """Opening an image file with Pillow, whatever state its metadata is in."""
 
 import io
-import numbers
 import struct
 import zlib
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from typing import IO
 
-from PIL import ExifTags, Image
-from PIL.TiffImagePlugin import IMAGELENGTH, IMAGEWIDTH, TiffImageFile
+import numpy as np
+from PIL import ExifTags, Image, UnidentifiedImageError
 
 from yolo_deploy.errors import InputError
 
 MAX_PIXELS = 300_000_000
-FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "TIFF", "GIF", "PPM", "AVIF")
+# Pillow needs about 30 bytes for each row or column, and its filter's weights run out of bits.
+MAX_SIDE = 10_000_000
+PILLOWS_LIMIT = (
+    "it has more than {:,} pixels, which is Pillow's limit. Scale it down, or raise "
+    "PIL.Image.MAX_IMAGE_PIXELS if you trust it."
+)
+# What Pillow's parsers and decoders raise for a damaged file
+DAMAGE = (
+    OSError, ValueError, SyntaxError, EOFError, TypeError, LookupError, ArithmeticError,
+    RuntimeError, struct.error,
+)  # fmt: skip
+
+Image.init()  # a child that is forked while another thread imports the plugins would hang
+FORMATS = [
+    name
+    for name in ("JPEG", "PNG", "WEBP", "BMP", "TIFF", "GIF", "PPM", "AVIF")
+    if name in Image.OPEN
+]
 HEIC_BRANDS = (b"ftyphei", b"ftyphev", b"ftypmif1")
 
 PNG_SIGNATURE = b"\x89PNG\r\n\x1a\n"
@@ -34,49 +50,81 @@ TIFF_PIXEL_TAGS = {
 }  # fmt: skip
 
 
+class DamagedImage(InputError):
+    """Pillow cannot parse or decode a file. The cause may be its metadata alone."""
+
+
 def check_max_pixels(max_pixels: object) -> None:
     """Raise `InputError` unless this is a number of pixels, or None."""
-    whole = isinstance(max_pixels, numbers.Integral) and not isinstance(max_pixels, bool)
-    if max_pixels is not None and not (whole and int(max_pixels) >= 1):  # type: ignore[call-overload]
+    is_count = isinstance(max_pixels, int | np.integer) and max_pixels >= 1
+    if max_pixels is not None and (not is_count or max_pixels is True):
         raise InputError(f"max_pixels must be a whole number of at least 1, not {max_pixels!r}")
 
 
-def check_size(size: tuple[int, int], max_pixels: int | None) -> None:
-    """Raise `InputError` if an image of this width and height has more than `max_pixels`."""
-    if max_pixels and size[0] * size[1] > max_pixels:
-        raise InputError(f"the image is {size[0]}x{size[1]}, and max_pixels is {max_pixels:,}")
+def check_size(size: tuple[int, int], max_pixels: int | None = None, encoded: bool = False) -> None:
+    """Raise `InputError` if an image of this width and height is empty or too large.
+
+    An image that is still `encoded` is also held to the limit that Pillow has at this moment.
+    """
+    width, height = size
+    if encoded and width * height > _pillows_limit():
+        raise InputError(PILLOWS_LIMIT.format(_pillows_limit()))
+    if max_pixels and width * height > max_pixels:
+        raise InputError(
+            f"the image is {width}x{height}, and max_pixels is {max_pixels:,}. Scale it down."
+        )
+    if not 0 < width * height <= MAX_PIXELS or max(size) > MAX_SIDE:
+        raise InputError(
+            f"the image is {width}x{height}; the limit is 1 to {MAX_PIXELS:,} pixels, "
+            f"and {MAX_SIDE:,} on a side"
+        )
+
+
+@contextmanager
+def pillow_errors() -> Iterator[None]:
+    """Turn what a bad file makes Pillow raise into an `InputError`. Wrap only Pillow's calls."""
+    try:
+        yield
+    except Image.DecompressionBombError as error:
+        raise InputError(PILLOWS_LIMIT.format(_pillows_limit())) from error
+    except Image.DecompressionBombWarning as error:  # the application turns warnings into errors
+        raise InputError(str(error)) from error
+    except DAMAGE as error:
+        raise DamagedImage(getattr(error, "strerror", None) or str(error)) from error
 
 
 def open_image(file: IO[bytes]) -> Image.Image:
-    """Read the header, as `Image.open` does, whose global limit refuses 200-megapixel phones."""
-    Image.init()
-    file.seek(0)
-    head = file.read(16)
-    file.seek(0)
-    for factory, accepts in (Image.OPEN[name] for name in FORMATS if name in Image.OPEN):
-        if accepts and accepts(head) is True:
-            return factory(file, "")
+    """Read the header, and no pixels. Raises `InputError` if Pillow refuses the file."""
+    with pillow_errors():
+        with suppress(UnidentifiedImageError):
+            return Image.open(file, formats=FORMATS)
+        file.seek(0)
+        head = file.read(16)
     if head[4:].startswith(HEIC_BRANDS):
-        raise ValueError("HEIC is not supported; convert it to JPEG")
-    raise ValueError(f"not an image ({', '.join(FORMATS)})" if head else "it is empty")
+        raise InputError("HEIC is not supported; convert it to JPEG")
+    if not head:
+        raise InputError("it is empty")
+    raise DamagedImage(f"not an image ({', '.join(FORMATS)}), or its header is damaged")
 
 
 def load_pixels(picture: Image.Image) -> None:
-    """Decode a picture of up to `MAX_PIXELS`."""
-    if not 0 < picture.width * picture.height <= MAX_PIXELS:
-        raise ValueError(
-            f"it is {picture.width}x{picture.height}; the limit is 1 to {MAX_PIXELS:,} pixels"
-        )
-    if isinstance(picture, TiffImageFile) and picture.tile:
-        # Pillow would apply its own limit when it allocates this.
-        stored = picture.tag_v2[IMAGEWIDTH], picture.tag_v2[IMAGELENGTH]
-        picture.im = Image.new(picture.mode, stored).im
-    picture.load()
+    """Decode a picture. Raises `InputError` if its file is damaged."""
+    if getattr(picture, "tile", None) and not getattr(picture, "fp", None):
+        raise InputError("its file was closed before its pixels were read")
+    with pillow_errors():
+        picture.load()
+
+
+def is_animated(picture: Image.Image) -> bool:
+    """Whether a file has several frames or pages. Raises `InputError` if it is damaged."""
+    with pillow_errors():
+        # A phone's JPEG holds previews and depth maps as further frames.
+        return picture.format != "MPO" and getattr(picture, "is_animated", False)
 
 
 def orientation_of(picture: Image.Image) -> int:
     """The EXIF orientation, from 1 to 8. As in viewers, one that cannot be read is 1, upright."""
-    with suppress(Exception):
+    with suppress(*DAMAGE):
         # A PNG's own method would decode the pixels, to look for EXIF behind them.
         orientation = Image.Image.getexif(picture).get(ExifTags.Base.Orientation, 1)
         if orientation in range(1, 9):
@@ -92,7 +140,8 @@ def without_metadata(file: IO[bytes]) -> IO[bytes] | None:
     file.seek(0)
     head = file.read(len(PNG_SIGNATURE))
     if head == PNG_SIGNATURE:
-        return io.BytesIO(b"".join(_essential_chunks(file)))
+        # A file on disk would allocate whatever length a damaged chunk claims.
+        return io.BytesIO(b"".join(_essential_chunks(io.BytesIO(head + file.read()))))
     if head.startswith(JPEG_SIGNATURE):
         return io.BytesIO(b"".join(_essential_segments(file)))
     if order := TIFF_BYTE_ORDERS.get(head[:4]):
@@ -108,6 +157,11 @@ def png_chunks(file: IO[bytes]) -> Iterator[tuple[bytes, int]]:
         following = file.tell() + length + 4
         yield kind, length
         file.seek(following)
+
+
+def _pillows_limit() -> float:
+    """Pillow warns above its setting, and refuses above twice that."""
+    return 2 * Image.MAX_IMAGE_PIXELS if Image.MAX_IMAGE_PIXELS else np.inf
 
 
 def _essential_chunks(file: IO[bytes]) -> Iterator[bytes]:

@@ -4,8 +4,9 @@ import io
 import logging
 import os
 import threading
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from itertools import dropwhile
 from pathlib import Path
 from typing import IO, Any, Literal, Protocol, TypeVar, cast
 
@@ -14,16 +15,20 @@ from PIL import Image
 
 from yolo_deploy.data.depth import load_8_bits
 from yolo_deploy.data.image_files import (
-    MAX_PIXELS,
     PNG_ORIENTATION_CHUNKS,
+    DamagedImage,
+    check_max_pixels,
+    check_size,
+    is_animated,
     load_pixels,
     open_image,
     orientation_of,
+    pillow_errors,
     png_chunks,
     without_metadata,
 )
 from yolo_deploy.data.urls import refuse_url
-from yolo_deploy.data.views import HostImage, Pixels, Turned, is_dense, memory_of
+from yolo_deploy.data.views import HostImage, Pixels, Turned, is_dense, memory_of, size_of
 from yolo_deploy.errors import InputError
 from yolo_deploy.files import StrPath
 from yolo_deploy.spec.spec import Size
@@ -46,42 +51,44 @@ SUFFIXES = {
     ".ppm", ".pgm", ".pbm", ".pnm", ".avif",
 }  # fmt: skip
 
-# A caller's PIL image decodes on first use, and several threads may be given the same one.
-_callers_picture = threading.Lock()
 
-
-def read_image(image: ImageLike) -> HostImage:
+def read_image(image: ImageLike, max_pixels: int | None = None) -> HostImage:
     """Any image that a Runner takes, as 8-bit RGB, in the form that it costs no copy to reach.
 
-    Raises `InputError` if the image cannot be read.
+    Raises `InputError` if the image cannot be read, or is too large.
     """
     if isinstance(image, np.ndarray):
-        return _three_channels(image)
-    # Pillow's decoders raise many kinds of exception on a damaged file.
+        pixels = _three_channels(image)
+        check_size(size_of(pixels), max_pixels)
+        return pixels
     if isinstance(image, Image.Image):
-        with InputError.explaining("cannot read the image", Exception), _callers_picture:
-            return _rgb(image)
+        with naming("the image"), _lock_of(image):
+            return _rgb(image, None, max_pixels)
     if isinstance(image, bytes | bytearray | memoryview):
-        with InputError.explaining("cannot read the image's bytes", Exception):
-            return _despite_metadata(_decode, io.BytesIO(image))
+        with naming("the image's bytes"):
+            return _despite_metadata(lambda file: _decode(file, max_pixels), io.BytesIO(image))
     if isinstance(image, str | os.PathLike):
         refuse_url(image)
-        return _read_file(_decode, image)
+        return _read_file(lambda file: _decode(file, max_pixels, image), image)
     if hasattr(image, "__dlpack__"):
-        with InputError.explaining("cannot read the tensor; copy it to the CPU", Exception):
-            return read_image(cast(Pixels, np.from_dlpack(cast(Any, image))))
+        refusals = BufferError, RuntimeError, TypeError, ValueError
+        with InputError.explaining("cannot read the tensor; copy it to the CPU", *refusals):
+            array = np.from_dlpack(cast(Any, image))
+        return read_image(cast(Pixels, array), max_pixels)
     raise InputError(
         "an image is a path, encoded bytes, a PIL image, or a uint8 array or tensor, "
         f"not {type(image).__name__}"
     )
 
 
-def read_picture(image: ImageLike) -> Image.Image:
+def read_picture(image: ImageLike, *, max_pixels: int | None = None) -> Image.Image:
     """Any image that a Runner takes, as the upright 8-bit RGB picture that it sees.
 
-    Raises `InputError` if the image cannot be read.
+    Raises `InputError` if the image cannot be read, or is too large. `max_pixels` lowers the limit
+    on its size, as it does in `load`.
     """
-    read = read_image(image)
+    check_max_pixels(max_pixels)
+    read = read_image(image, max_pixels)
     if isinstance(read, np.ndarray):
         return Image.fromarray(read)
     return read.upright() if isinstance(read, Turned) else read
@@ -92,16 +99,19 @@ def read_header(path: Path) -> tuple[Size, int]:
     return _read_file(_header, path)
 
 
-def snapshot(image: ImageLike) -> ImageLike:
-    """A copy of an image that can change: cameras hand over one buffer again and again."""
+def snapshot(image: ImageLike, max_pixels: int | None = None) -> ImageLike:
+    """A copy of an image in memory: cameras hand over one buffer again and again.
+
+    Raises `InputError` for a PIL image or an array that cannot be read, or is too large.
+    """
     if isinstance(image, Image.Image):
-        with suppress(InputError):  # a bad picture fails later, in its turn
-            return read_picture(image).copy()
+        return read_picture(image, max_pixels=max_pixels).copy()
     if isinstance(image, bytearray | memoryview):
         return bytes(image)
     if not isinstance(image, np.ndarray):
         return image
-    if image.dtype != np.uint8 or image.ndim != 3 or not is_dense(image):
+    read_image(image, max_pixels)  # a check, which copies nothing
+    if image.ndim != 3 or not is_dense(image):
         return image.copy()
     memory, origin = memory_of(image)
     return np.ndarray(image.shape, np.uint8, memory.copy(), origin, image.strides)
@@ -115,10 +125,6 @@ def channels_of(shape: tuple[int, ...], dtype: object) -> int:
             "an image array must be uint8 in 0..255, shaped HxWx3, HxWx4 or HxW; "
             f"this one is {dtype}, shaped {shape}"
         )
-    if not 0 < shape[0] * shape[1] <= MAX_PIXELS:
-        raise InputError(
-            f"the image array is shaped {shape}; the limit is 1 to {MAX_PIXELS:,} pixels"
-        )
     return channels
 
 
@@ -128,45 +134,70 @@ def check_color(color: str) -> None:
         raise InputError(f'color must be "rgb" or "bgr", not {color!r}')
 
 
-def _rgb(picture: Image.Image, file: IO[bytes] | None = None) -> Image.Image | Turned:
+@contextmanager
+def naming(name: StrPath) -> Iterator[None]:
+    """Say in any `InputError` of the block which image it is about."""
+    try:
+        yield
+    except InputError as error:
+        raise InputError(f"cannot read {name}: {error}") from error
+
+
+def _lock_of(picture: Image.Image) -> threading.Lock:
+    """A caller's PIL image decodes on first use, and several threads may be given the same one.
+
+    A forked child gets a lock of its own, since the thread that holds the parent's is not there.
+    """
+    lock: threading.Lock = vars(picture).setdefault(f"_lock_in_{os.getpid()}", threading.Lock())
+    return lock
+
+
+def _rgb(
+    picture: Image.Image, file: IO[bytes] | None, max_pixels: int | None
+) -> Image.Image | Turned:
     """Decode a picture that was opened from `file`. One that needs no change is not copied."""
+    check_size(picture.size, max_pixels, encoded=bool(getattr(picture, "tile", None)))
     picture = load_8_bits(picture, file)
     orientation = orientation_of(picture)
-    if picture.mode == "P":  # the direct way warns of a palette with transparency
-        picture = picture.convert("RGBA")
-    if picture.mode != "RGB":
-        picture = picture.convert("RGB")
+    with pillow_errors():
+        if picture.mode == "P":  # the direct way warns of a palette with transparency
+            picture = picture.convert("RGBA")
+        if picture.mode != "RGB":
+            picture = picture.convert("RGB")
     return picture if orientation == 1 else Turned(picture, orientation)
 
 
 def _read_file(read: Callable[[IO[bytes]], Read], path: StrPath) -> Read:
-    with InputError.explaining(f"cannot read {path}", Exception), Path(path).open("rb") as file:
+    with InputError.explaining(f"cannot read {path}", OSError, ValueError):
+        file = Path(path).open("rb")  # noqa: SIM115
+    with file, InputError.explaining(f"cannot read {path}", OSError), naming(path):
         return _despite_metadata(read, file)
 
 
 def _despite_metadata(read: Callable[[IO[bytes]], Read], file: IO[bytes]) -> Read:
     try:
         return read(file)
-    except Exception:
+    except DamagedImage:
         if (bare := without_metadata(file)) is None:
             raise
         return read(bare)
 
 
-def _decode(file: IO[bytes]) -> Image.Image | Turned:
+def _decode(
+    file: IO[bytes], max_pixels: int | None, name: StrPath | None = None
+) -> Image.Image | Turned:
     picture = open_image(file)
-    # A phone's JPEG holds previews and depth maps as further frames.
-    has_more = picture.format != "MPO" and getattr(picture, "is_animated", False)
-    if has_more and (name := getattr(file, "name", None)):
+    if is_animated(picture) and name:
         log.warning("%s has several frames or pages, and only the first is read", name)
-    return _rgb(picture, file)
+    return _rgb(picture, file, max_pixels)
 
 
 def _header(file: IO[bytes]) -> tuple[Size, int]:
     picture = open_image(file)
+    check_size(picture.size)
     if picture.format == "PNG":
-        kinds = [kind for kind, _ in png_chunks(file)]
-        if PNG_ORIENTATION_CHUNKS.intersection(kinds[kinds.index(b"IDAT") :]):
+        kinds = (kind for kind, _ in png_chunks(file))
+        if PNG_ORIENTATION_CHUNKS.intersection(dropwhile(lambda kind: kind != b"IDAT", kinds)):
             load_pixels(picture)  # Pillow's only way to the metadata behind the pixels
     orientation = orientation_of(picture)
     sideways = orientation >= 5 and picture.format != "TIFF"  # Pillow turns a TIFF's size itself

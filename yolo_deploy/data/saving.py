@@ -31,7 +31,9 @@ class Annotated(NamedTuple):
 
 
 def annotate(
-    files: Iterable[Path], predict: Callable[[Image.Image], Detections]
+    files: Iterable[Path],
+    predict: Callable[[Image.Image], Detections],
+    max_pixels: int | None = None,
 ) -> Generator[Annotated | InputError, None, None]:
     """Yield each file's result or its error, in order, while threads work on the next files.
 
@@ -40,7 +42,7 @@ def annotate(
 
     def work(file: Path) -> Annotated | InputError:
         try:
-            picture = read_picture(file)
+            picture = read_picture(file, max_pixels=max_pixels)
             found = predict(picture)
             return Annotated(found, found.draw(picture))
         except InputError as error:
@@ -68,7 +70,7 @@ class Copies:
         with (
             self._names.claim(file.stem, suffix) as copy,
             staged(copy) as scratch,
-            InputError.explaining(f"cannot write {copy}", ValueError),
+            InputError.explaining(f"cannot write {copy}", OSError, ValueError),
         ):
             # For PNG, level 1 is four times as fast as the default, and files are a little larger.
             picture.save(scratch, quality=92, compress_level=1)

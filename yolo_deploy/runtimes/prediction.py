@@ -92,6 +92,7 @@ class Prediction:
         self._predict = functools.partial(runner.predict, conf=conf, iou=iou, classes=classes)
         self._stream([]).close()  # checks the options
         self._sources, self._save = sources, save
+        self._max_pixels = runner.max_pixels
         self._copies = Copies(save) if save else None
         self._labels = None
         if save_txt:
@@ -133,7 +134,9 @@ class Prediction:
 
     def _run_images(self, files: list[Path]) -> Outcomes:
         stream = (
-            annotate(files, self._predict) if self._copies else self._stream(files, errors="yield")
+            annotate(files, self._predict, self._max_pixels)
+            if self._copies
+            else self._stream(files, errors="yield")
         )
         with closing(stream):
             for file, found in zip(files, stream, strict=True):
@@ -159,7 +162,7 @@ class Prediction:
         done = self.done + 1
         name = without_secrets(str(source)) if scheme_of(source) else str(source)
         try:
-            with closing(open_footage(source)) as footage:
+            with closing(open_footage(source, self._max_pixels)) as footage:
                 if footage.live and done < self.inputs:
                     raise InputError("a live source never ends, so it must come last")
                 self.live = footage.live

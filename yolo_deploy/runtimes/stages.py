@@ -9,7 +9,7 @@ import numpy as np
 from yolo_deploy.data.detections import Detections
 from yolo_deploy.data.framing import boxes_in_pixels, to_frame
 from yolo_deploy.data.image_files import check_size
-from yolo_deploy.data.images import Color, ImageLike
+from yolo_deploy.data.images import Color, ImageLike, read_image
 from yolo_deploy.data.resize import resize
 from yolo_deploy.data.threads import Threads
 from yolo_deploy.data.views import pixels_of, size_of
@@ -95,9 +95,12 @@ class Stages:
         The pixels may be a view of the caller's array or tensor.
 
         Raises:
-            InputError: The image cannot be read, or is not of the model's `source_size`.
+            InputError: The image is unreadable, too large, or not of the model's `source_size`.
         """
-        rgb = dlpack.read_rgb(image, color, self._resizing_gpu)
+        if hasattr(image, "__dlpack__"):  # an array or a tensor
+            rgb = dlpack.read_rgb(image, color, self._resizing_gpu)
+        else:
+            rgb = read_image(image, self.max_pixels)
         original, source = size_of(rgb), self.metadata.source_size
         check_size(original, self.max_pixels)
         if source and original != source:
