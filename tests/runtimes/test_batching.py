@@ -3,10 +3,9 @@
 import asyncio
 import gc
 import io
-import os
 import threading
 import time
-import weakref
+import tracemalloc
 from concurrent.futures import ThreadPoolExecutor, wait
 
 import numpy as np
@@ -41,16 +40,9 @@ def until_ready(runner, count):
     until(lambda: runner._batcher._ready.qsize() == count)
 
 
-class Watched(os.PathLike):
-    """A path that notes the threads that read it."""
-
-    def __init__(self, folder, seed):
-        self.path, self.readers = folder / f"{seed}.png", set()
-        Image.fromarray(scene(seed)).save(self.path)
-
-    def __fspath__(self):
-        self.readers.add(threading.current_thread())
-        return str(self.path)
+def saved(folder, seed):
+    Image.fromarray(scene(seed)).save(path := folder / f"{seed}.png")
+    return path
 
 
 def test_a_lone_call_runs_without_company(runner, backend):
@@ -138,14 +130,32 @@ def test_a_callback_may_submit_though_the_queue_is_full(runner, backend):
         assert_scene(follower.result(PATIENCE), 2)
 
 
-def test_waiting_tasks_neither_block_the_loop_nor_fill_memory(runner, backend, tmp_path):
-    paths = [Watched(tmp_path, seed) for seed in range(60)]
+@pytest.mark.parametrize("exit_", [SystemExit, KeyboardInterrupt, GeneratorExit])
+def test_a_callback_that_exits_strands_no_call_and_no_callback(runner, backend, caplog, exit_):
+    def leave(_):
+        raise exit_
+
+    backend.occupy(runner, scene(0))
+    futures, called = [runner.submit(scene(seed)) for seed in range(12)], threading.Event()
+    futures[1].add_done_callback(leave)
+    futures[1].add_done_callback(lambda _: called.set())
+    until_ready(runner, 8)
+    backend.go.set()
+    for seed, future in enumerate(futures):
+        assert_scene(future.result(PATIENCE), seed)
+    assert called.wait(PATIENCE)
+    assert exit_.__name__ in caplog.text
+    with pytest.raises(exit_):  # on the caller's own thread
+        futures[0].add_done_callback(leave)
+
+
+def test_waiting_tasks_leave_the_loop_free_and_can_be_cancelled(runner, backend, tmp_path):
+    paths = [saved(tmp_path, seed) for seed in range(60)]
 
     async def main():
         backend.occupy(runner, scene(0))
         tasks = [asyncio.create_task(runner.predict_async(path)) for path in paths]
         await asyncio.to_thread(until_ready, runner, 8)  # the loop turns while nothing can run
-        assert 8 <= sum(bool(path.readers) for path in paths) <= 16
         for task in tasks[40:]:
             task.cancel()
         await asyncio.wait(tasks[40:])
@@ -157,28 +167,27 @@ def test_waiting_tasks_neither_block_the_loop_nor_fill_memory(runner, backend, t
         assert_scene(results[seed], seed)
     runner.close()
     assert sum(backend.sizes()) == 40
-    assert not any(path.readers for path in paths[40:])
-    assert not any(threading.current_thread() in path.readers for path in paths)
 
 
 def test_calls_that_time_out_leave_no_image_behind_though_nothing_runs(runner, backend):
-    async def time_out():
-        call = asyncio.wait_for(runner.predict_async(image := scene(1).copy()), 0.001)
-        with pytest.raises(TimeoutError):
-            await call
-        return weakref.ref(image)
-
     async def main():
-        return [await time_out() for _ in range(60)]
+        for _ in range(100):
+            with pytest.raises(TimeoutError):
+                await asyncio.wait_for(runner.predict_async(image), 0.001)
 
+    image = np.zeros((500, 500, 4), np.uint8)
     backend.occupy(runner, scene(0))
-    images = asyncio.run(main())
-    gc.collect()
-    assert sum(image() is not None for image in images) <= 16  # those that were read ahead
+    tracemalloc.start()
+    try:
+        asyncio.run(main())
+        gc.collect()
+        assert tracemalloc.get_traced_memory()[0] < 20 * image.nbytes  # those that were read ahead
+    finally:
+        tracemalloc.stop()
 
 
 def test_an_array_of_paths_is_several_images(runner, tmp_path):
-    paths = np.array([str(Watched(tmp_path, seed).path) for seed in (1, 2)])
+    paths = np.array([str(saved(tmp_path, seed)) for seed in (1, 2)])
     for results in (runner.predict_batch(paths), runner.stream(paths)):
         for seed, found in zip((1, 2), results, strict=True):
             assert_scene(found, seed)

@@ -26,7 +26,7 @@ DAMAGE = (
 )  # fmt: skip
 
 Image.init()  # a child that is forked while another thread imports the plugins would hang
-FORMATS = [
+FORMATS: list[str] = [
     name
     for name in ("JPEG", "PNG", "WEBP", "BMP", "TIFF", "GIF", "PPM", "AVIF")
     if name in Image.OPEN

@@ -6,6 +6,7 @@ import os
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass, field
 from itertools import dropwhile
 from pathlib import Path
 from typing import IO, Any, Literal, Protocol, TypeVar, cast
@@ -50,6 +51,45 @@ SUFFIXES = {
     ".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".apng", ".webp", ".bmp", ".tif", ".tiff", ".gif",
     ".ppm", ".pgm", ".pbm", ".pnm", ".avif",
 }  # fmt: skip
+
+
+@dataclass(frozen=True)
+class PinnedFile:
+    """An image file that a later change of the working folder does not move.
+
+    It prints as the path that the caller gave. With `content`, it is not read from disk again.
+    """
+
+    given: str
+    absolute: Path
+    content: bytes | None = field(default=None, repr=False)
+
+    def __fspath__(self) -> str:
+        return str(self.absolute)
+
+    def __str__(self) -> str:
+        return self.given
+
+
+def pin(path: StrPath, folder: Path | None = None) -> PinnedFile:
+    """The file that a path names from `folder`, which by default is the working folder."""
+    if isinstance(path, PinnedFile):
+        return path
+    with InputError.explaining(f"cannot read {path}", OSError):  # the working folder is deleted
+        return PinnedFile(os.fspath(path), Path(folder or "", path).absolute())
+
+
+def stat_of(file: PinnedFile) -> os.stat_result:
+    """A file's size and times. Raises `InputError` if it is missing, or is a URL."""
+    refuse_url(file)
+    with InputError.explaining(f"cannot read {file}", OSError, ValueError):
+        return file.absolute.stat()
+
+
+def with_content(file: PinnedFile) -> PinnedFile:
+    """The file with the bytes that it holds at this moment, still encoded."""
+    with InputError.explaining(f"cannot read {file}", OSError):
+        return PinnedFile(file.given, file.absolute, file.absolute.read_bytes())
 
 
 def read_image(image: ImageLike, max_pixels: int | None = None) -> HostImage:
@@ -168,6 +208,9 @@ def _rgb(
 
 
 def _read_file(read: Callable[[IO[bytes]], Read], path: StrPath) -> Read:
+    if isinstance(path, PinnedFile) and path.content is not None:
+        with naming(path):
+            return _despite_metadata(read, io.BytesIO(path.content))
     with InputError.explaining(f"cannot read {path}", OSError, ValueError):
         file = Path(path).open("rb")  # noqa: SIM115
     with file, InputError.explaining(f"cannot read {path}", OSError), naming(path):

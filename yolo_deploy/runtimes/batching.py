@@ -34,6 +34,22 @@ def run_batch(slots: Slots, jobs: Sequence[Job]) -> list[Detections | InputError
     return [job.finish(outputs, index) for index, job in enumerate(jobs)]
 
 
+class _Call(Future[Detections]):
+    """A future whose callbacks cannot end the Batcher's thread, which has other calls to finish."""
+
+    def add_done_callback(self, fn: Callable[[Future[Detections]], object]) -> None:
+        def contained(future: Future[Detections]) -> None:
+            try:
+                fn(future)
+            except BaseException as error:
+                if isinstance(error, Exception) or not _on_worker_thread():
+                    raise
+                # A `Future` logs an `Exception` and goes on, but lets SystemExit through.
+                raise RuntimeError(f"the callback raised {error!r}, which is ignored") from error
+
+        super().add_done_callback(contained)
+
+
 class Batcher:
     """Threads that each read an image and then, if a slot is free, run all that are ready.
 
@@ -61,7 +77,7 @@ class Batcher:
         self, read: Callable[[], Job], when_done: Callable[[], None] = lambda: None
     ) -> Future[Detections]:
         """Queue a call, without waiting. `read` is called when there is room for its image."""
-        future: Future[Detections] = Future()
+        future = _Call()
         future.add_done_callback(self._unfinished.pop)
         future.add_done_callback(lambda _: when_done())
         self._unfinished[future] = read

@@ -2,25 +2,33 @@
 
 import inspect
 import itertools
+import math
+import os
 import threading
 import traceback
-from collections.abc import Generator, Iterable, Sequence
+import weakref
+from collections.abc import Callable, Coroutine, Generator, Iterable, Sequence
 from concurrent.futures import Future
+from contextlib import suppress
 from functools import partial
-from typing import Literal, Self, get_args, overload
+from pathlib import Path
+from typing import Any, Literal, Self, cast, get_args, overload
 
 import numpy as np
+from PIL import Image
 
 from yolo_deploy.data.detections import Detections
-from yolo_deploy.data.images import Color, ImageLike, check_color
-from yolo_deploy.errors import InputError, RuntimeFailure
+from yolo_deploy.data.images import Color, ImageLike, PinnedFile, check_color, pin, stat_of
+from yolo_deploy.errors import InputError, RuntimeFailure, YoloDeployError
 from yolo_deploy.runtimes.backends.base import Backend
-from yolo_deploy.runtimes.backends.dlpack import borrow, snapshot
-from yolo_deploy.runtimes.batching import Batcher, run_batch
+from yolo_deploy.runtimes.backends.dlpack import GpuFrame, borrow
+from yolo_deploy.runtimes.batching import Batcher, Job, run_batch
 from yolo_deploy.runtimes.classes import Classes
 from yolo_deploy.runtimes.slots import CLOSED
-from yolo_deploy.runtimes.stages import Options, Stages
+from yolo_deploy.runtimes.stages import LARGEST_COPIED_FILE, Options, Stages
 from yolo_deploy.runtimes.streaming import OnError, in_order
+
+MOST_ASYNC_BYTES = 128 << 20  # for copies of the images that wait in `predict_async`
 
 
 class Runner(Stages):
@@ -36,6 +44,7 @@ class Runner(Stages):
         super().__init__(backend, max_pixels)
         self._batcher = Batcher(self._slots)
         self._closed = False
+        self._async_copies = _Budget(MOST_ASYNC_BYTES)
         width, height = self.metadata.input_size
         for _ in range(self._slots.count):  # they take turns, so this warms each one
             self.infer([np.zeros((height, width, 3), np.uint8)], self.thresholds())
@@ -68,7 +77,7 @@ class Runner(Stages):
             RuntimeFailure: The runtime failed, or the Runner is closed or from before a fork.
         """
         options = self._check_call(conf, iou, classes, color)
-        return self._run([image], options)[0]
+        return self._run([self._job(image, options)])[0]
 
     def predict_batch(
         self,
@@ -86,16 +95,16 @@ class Runner(Stages):
         """
         options = self._check_call(conf, iou, classes, color)
         _check_several(images)
-        if hasattr(images, "__dlpack__"):  # an array or a tensor
-            images = list(images)
-        elif not isinstance(images, list | tuple):
-            images = [snapshot(image) for image in images]
-        found, step = [], self.metadata.max_batch
-        for start in range(0, len(images), step):
-            found += self._run(images[start : start + step], options)
+        # An iterator may reuse one buffer or one file, so each image is read before the next.
+        at_hand = isinstance(images, list | tuple) or hasattr(images, "__dlpack__")
+        make_job = self._job if at_hand else self._detached_job
+        jobs = (make_job(image, options) for image in images)
+        found = []
+        while batch := list(itertools.islice(jobs, self.metadata.max_batch)):
+            found += self._run(batch)
         return found
 
-    async def predict_async(
+    def predict_async(
         self,
         image: ImageLike,
         conf: float | None = None,
@@ -103,18 +112,19 @@ class Runner(Stages):
         *,
         classes: Classes | None = None,
         color: Color = "rgb",
-    ) -> Detections:
-        """`predict` on other threads, in one batch with the calls that are waiting too.
+    ) -> Coroutine[Any, Any, Detections]:
+        """`predict` on other threads, in one batch with the calls that are waiting too. Await it.
 
-        The arguments, the result and the errors are those of `predict`. The event loop neither
-        reads nor copies the image, so leave it unchanged until the call returns. A call that is
-        cancelled before its batch starts is not run.
+        The arguments, the result and the errors are those of `predict`. The image is taken at the
+        call, so its buffer or its file may be reused at once. Only a tensor on a GPU must stay
+        unchanged until the result is there. A call that is cancelled before its batch starts is
+        not run.
         """
-        import asyncio  # slow to import, and most programs have no use for it
 
-        options = self._check_call(conf, iou, classes, color)
-        future = self._batcher.submit(partial(self._job, borrow(image), options))
-        return await asyncio.wrap_future(future)
+        def take() -> Callable[[], Job]:
+            return self._take_without_waiting(image, self._check_call(conf, iou, classes, color))
+
+        return self._result(_failing_later(take))
 
     def submit(
         self,
@@ -127,8 +137,9 @@ class Runner(Stages):
     ) -> Future[Detections]:
         """Start `predict` on other threads, in one batch with the calls that are waiting too.
 
-        The arguments are those of `predict`. The image is copied, so its buffer may be reused at
-        once. This waits while `(concurrency + 1) * max_batch` submitted calls are unfinished.
+        The arguments are those of `predict`. The image is taken at the call, so its buffer or its
+        file may be reused at once. This waits while `(concurrency + 1) * max_batch` submitted
+        calls are unfinished.
 
         Returns:
             A future of what `predict` would return or raise for the image. It can be cancelled
@@ -139,7 +150,7 @@ class Runner(Stages):
             RuntimeFailure: The Runner is closed, or from before a fork.
         """
         options = self._check_call(conf, iou, classes, color)
-        return self._batcher.submit_when_room(partial(self._job, snapshot(image), options))
+        return self._batcher.submit_when_room(_failing_later(self._copy_now, image, options))
 
     @overload
     def stream(
@@ -182,8 +193,8 @@ class Runner(Stages):
 
         Args:
             images: Any iterable, even an endless one. It is read on another thread, at most twice
-                `max_batch` images ahead, and may reuse one buffer for its frames. A live source
-                from `frames` is not read ahead.
+                `max_batch` images ahead, and may reuse one buffer or one file for its frames. A
+                live source from `frames` is not read ahead.
             errors: What a bad image does in its turn: "raise" its `InputError`, "yield" that in
                 place of a result, or "skip" it, so that there are fewer results than images.
 
@@ -195,7 +206,17 @@ class Runner(Stages):
         _check_several(images)
         if errors not in get_args(OnError):
             raise InputError(f'errors must be "raise", "skip" or "yield", not {errors!r}')
-        return in_order(iter(images), partial(self._job, options=options), self._slots, errors)
+        # The paths in a list are all given at this call, and an iterator's as it yields them.
+        folder = _working_folder() if isinstance(images, list | tuple | np.ndarray) else None
+
+        def take(image: ImageLike) -> Callable[[], Job]:
+            if isinstance(image, np.ndarray):  # this spares a copy of the whole frame
+                return self._resize_now(image, options)
+            if isinstance(image, str | os.PathLike):
+                image = pin(image, folder)
+            return self._copy_now(image, options)
+
+        return in_order(iter(images), partial(_failing_later, take), self._slots, errors)
 
     def close(self) -> None:
         """Finish the running batches and queued async calls, refuse all else, free everything.
@@ -232,10 +253,37 @@ class Runner(Stages):
         check_color(color)
         return Options(self.thresholds(conf, iou), self.class_ids(classes), color)
 
-    def _run(self, images: Sequence[ImageLike], options: Options) -> list[Detections]:
+    def _take_without_waiting(self, image: ImageLike, options: Options) -> Callable[[], Job]:
+        """As `_copy_now`, for calls that nothing holds back, whose copies could fill the memory."""
+        source: Any = pin(image) if isinstance(image, str | os.PathLike) else borrow(image)
+        if isinstance(source, GpuFrame):  # a copy would go through the host
+            return partial(self._job, cast(ImageLike, source), options)
+        if isinstance(source, PinnedFile):
+            size = stat_of(source).st_size
+            if size > min(self._async_copies.left, LARGEST_COPIED_FILE):
+                return self._read_later(source, options)
+        elif isinstance(source, np.ndarray | Image.Image):
+            size = source.nbytes if isinstance(source, np.ndarray) else 4 * math.prod(source.size)
+            if size > self._async_copies.left:
+                return self._resize_now(source, options)
+        else:
+            return self._copy_now(source, options)
+        read = self._copy_now(source, options)
+        self._async_copies.charge(size, read)
+        return read
+
+    async def _result(self, read: Callable[[], Job]) -> Detections:
+        import asyncio  # slow to import, and most programs have no use for it
+
+        self._slots.check_process()
+        future = self._batcher.submit(read)
+        del read  # the Batcher drops the image as soon as the call is over
+        return await asyncio.wrap_future(future)
+
+    def _run(self, jobs: Sequence[Job]) -> list[Detections]:
         """Run one batch on the calling thread."""
         found = []
-        for result in run_batch(self._slots, [self._job(image, options) for image in images]):
+        for result in run_batch(self._slots, jobs):
             if isinstance(result, InputError):
                 raise result
             found.append(result)
@@ -245,6 +293,39 @@ class Runner(Stages):
         self._batcher.close()
         self._slots.close()
         self._threads.close()
+
+
+class _Budget:
+    """A number of bytes, each of which is spent for as long as its holder lives."""
+
+    def __init__(self, size: int) -> None:
+        self.left = size
+
+    def charge(self, size: int, holder: object) -> None:
+        self.left -= size
+        weakref.finalize(holder, self._refund, size)
+
+    def _refund(self, size: int) -> None:
+        self.left += size
+
+
+def _failing_later(take: Callable[..., Callable[[], Job]], *arguments: object) -> Callable[[], Job]:
+    """Call `take`. If it fails, return a function that raises its error, in the call's turn."""
+    try:
+        return take(*arguments)
+    except YoloDeployError as error:
+        return partial(_raise, error)
+
+
+def _raise(error: Exception) -> Job:
+    raise error
+
+
+def _working_folder() -> Path | None:
+    """None if it has been deleted, which does no harm to an absolute path."""
+    with suppress(OSError):
+        return Path.cwd()
+    return None
 
 
 def _check_several(images: object) -> None:

@@ -1,7 +1,8 @@
 """The stages of a call: read and resize, run the graph, build `Detections`."""
 
 import functools
-from collections.abc import Sequence
+import os
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -9,7 +10,16 @@ import numpy as np
 from yolo_deploy.data.detections import Detections
 from yolo_deploy.data.framing import boxes_in_pixels, to_frame
 from yolo_deploy.data.image_files import check_size
-from yolo_deploy.data.images import Color, ImageLike, read_image
+from yolo_deploy.data.images import (
+    Color,
+    ImageLike,
+    PinnedFile,
+    pin,
+    read_image,
+    snapshot,
+    stat_of,
+    with_content,
+)
 from yolo_deploy.data.resize import resize
 from yolo_deploy.data.threads import Threads
 from yolo_deploy.data.views import pixels_of, size_of
@@ -24,6 +34,8 @@ from yolo_deploy.spec.metadata import check_thresholds
 from yolo_deploy.spec.reference import Found
 from yolo_deploy.spec.spec import Size
 from yolo_deploy.spec.tensors import Outputs
+
+LARGEST_COPIED_FILE = 32 << 20  # bytes; a larger file waits as its resized pixels
 
 
 class Prepared(NamedTuple):
@@ -97,7 +109,7 @@ class Stages:
         Raises:
             InputError: The image is unreadable, too large, or not of the model's `source_size`.
         """
-        if hasattr(image, "__dlpack__"):  # an array or a tensor
+        if hasattr(image, "__dlpack__") or isinstance(image, dlpack.GpuFrame):  # decoded already
             rgb = dlpack.read_rgb(image, color, self._resizing_gpu)
         else:
             rgb = read_image(image, self.max_pixels)
@@ -165,3 +177,51 @@ class Stages:
         pixels, original = self.prepare(image, options.color)
         finish = functools.partial(self.finish, original=original, options=options)
         return Job(pixels, options.thresholds, finish)
+
+    def _detached_job(self, image: ImageLike, options: Options) -> Job:
+        """The image's job, whose pixels stay as they are when the caller reuses its buffer."""
+        if dlpack.is_tensor(image):
+            image = dlpack.snapshot(image)
+        job = self._job(image, options)
+        if isinstance(image, np.ndarray) and np.may_share_memory(job.pixels, image):
+            return job._replace(pixels=dlpack.snapshot(job.pixels))
+        return job
+
+    def _resize_now(self, image: ImageLike, options: Options) -> Callable[[], Job]:
+        """As `_copy_now`, but all the work is done here, and only the small frame waits."""
+        job = self._detached_job(image, options)
+        return lambda: job
+
+    def _copy_now(self, image: ImageLike, options: Options) -> Callable[[], Job]:
+        """Copy what an image holds, and return the function that makes its job on any thread."""
+        if isinstance(image, str | os.PathLike):
+            file = pin(image)
+            # A device states no size, and may have no end to read to.
+            if not 0 < stat_of(file).st_size <= LARGEST_COPIED_FILE:
+                return self._resize_now(file, options)
+            image = with_content(file)
+        elif dlpack.is_tensor(image):
+            image = dlpack.snapshot(image)
+        else:
+            image = snapshot(image, self.max_pixels)
+        return functools.partial(self._job, image, options)
+
+    def _read_later(self, file: PinnedFile, options: Options) -> Callable[[], Job]:
+        """As `_copy_now` with no copy, so the function raises `InputError` if the file changed."""
+        before = _version(file)
+
+        def job() -> Job:
+            made = self._job(file, options)
+            if _version(file) != before:
+                raise InputError(
+                    f"{file} changed while its call was waiting, and there was no room to copy "
+                    "it. Start fewer calls at once, or use submit."
+                )
+            return made
+
+        return job
+
+
+def _version(file: PinnedFile) -> tuple[int, ...]:
+    status = stat_of(file)
+    return status.st_ino, status.st_size, status.st_mtime_ns

@@ -4,16 +4,11 @@ import queue
 import threading
 from collections.abc import Callable, Generator, Iterator
 from concurrent.futures import Future
-from contextlib import suppress
-from functools import partial
 from typing import Literal
-
-import numpy as np
 
 from yolo_deploy.data.detections import Detections
 from yolo_deploy.data.images import ImageLike
-from yolo_deploy.errors import InputError, YoloDeployError
-from yolo_deploy.runtimes.backends.dlpack import snapshot
+from yolo_deploy.errors import InputError
 from yolo_deploy.runtimes.batching import Batcher, Job
 from yolo_deploy.runtimes.slots import Slots
 
@@ -21,16 +16,18 @@ OnError = Literal["raise", "skip", "yield"]
 # A future is put in its mailbox once it is done. Ctrl-C during a wait on the future itself could
 # leave its lock held, and a worker stuck on that.
 Mailbox = queue.SimpleQueue[Future[Detections]]
+# It takes what an image holds at that moment, and returns the function that makes its job.
+Take = Callable[[ImageLike], Callable[[], Job]]
 
 STOP_WAIT_SECONDS = 1.0  # a source that is stuck in a read cannot be interrupted
 
 
 def in_order(
-    images: Iterator[ImageLike], read: Callable[[ImageLike], Job], slots: Slots, errors: OnError
+    images: Iterator[ImageLike], take: Take, slots: Slots, errors: OnError
 ) -> Generator[Detections | InputError, None, None]:
     """Yield each image's result, while the images that follow are read and run."""
     slots.check_process()
-    feeder = _Feeder(images, read, slots)
+    feeder = _Feeder(images, take, slots)
     try:
         feeder.start()
         while future := feeder.next_done():
@@ -48,11 +45,9 @@ def in_order(
 class _Feeder(threading.Thread):
     """Reads the source on its own thread, so that a slow source never holds back a result."""
 
-    def __init__(
-        self, images: Iterator[ImageLike], read: Callable[[ImageLike], Job], slots: Slots
-    ) -> None:
+    def __init__(self, images: Iterator[ImageLike], take: Take, slots: Slots) -> None:
         super().__init__(name="yolo-deploy-source", daemon=True)
-        self._images, self._read = images, read
+        self._images, self._take = images, take
         self._batcher = Batcher(slots)
         self._most_ahead = 2 * slots.max_batch
         self._stopping = False
@@ -92,22 +87,9 @@ class _Feeder(threading.Thread):
                 ahead -= 1
                 continue
             image, mailbox = next(self._images), Mailbox()
-            future = self._batcher.submit(self._detached(image))
+            future = self._batcher.submit(self._take(image))
             future.add_done_callback(mailbox.put)
             self._arrivals.put(mailbox)
             ahead += 1
             # A live source's frame grows old while it waits, so none is taken early.
             limit = 0 if getattr(image, "live", False) else self._most_ahead
-
-    def _detached(self, image: ImageLike) -> Callable[[], Job]:
-        """A function that gives the image's job, even after the source has reused its buffer.
-
-        An array is resized at once, which spares a copy of the whole frame.
-        """
-        if isinstance(image, np.ndarray):
-            with suppress(YoloDeployError):  # a bad one fails later, in its turn
-                job = self._read(image)
-                if np.may_share_memory(job.pixels, image):
-                    job = job._replace(pixels=snapshot(job.pixels))
-                return lambda: job
-        return partial(self._read, snapshot(image))
