@@ -41,6 +41,10 @@ class Frame(np.ndarray[Any, np.dtype[np.uint8]]):
         if isinstance(original, Frame):
             self.__dict__.update(original.__dict__)
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A pickle keeps the labels too."""
+        return self.of, (np.asarray(self), self.number, self.time, self.duration, self.live)
+
     def __array_wrap__(self, result: Any, *_: Any, **__: Any) -> Any:
         """Arithmetic gives plain arrays and numbers."""
         return np.asarray(result)[()]
