@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 from PIL import Image, ImageOps
 
 from tests.frames import LAYOUTS, LIBRARIES, assert_the_librarys, in_pillow, noise
+from yolo_deploy.data import filters
 from yolo_deploy.data import resize as resizing
 from yolo_deploy.data.images import read_image, snapshot
 from yolo_deploy.data.resize import resample, resize
@@ -93,6 +94,22 @@ def test_a_turned_photo_gives_the_pixels_of_the_upright_one(method, source, targ
     upright = np.asarray(ImageOps.exif_transpose(Image.open(file)))
     resized = resize(read_image(file.getvalue()), target, method)
     assert_the_librarys(resized, upright, target, method)
+
+
+@pytest.mark.parametrize("fast", [False, True])
+@pytest.mark.parametrize("size", [(1, 50_000), (20, 20_000), (50_000, 1)])
+def test_no_pass_over_a_sliver_makes_more_pixels_than_it_has(monkeypatch, size, fast):
+    """As on the Pillow releases that always resize the width first."""
+    monkeypatch.setattr(filters, "PILLOW_VERSION", (11, 0))
+    image, target, plain = noise(*size), Size(64, 64), Image.Image.resize
+    expected = in_pillow(image, target).astype(int)
+
+    def across_first(picture, new, *how):
+        assert new[0] * picture.height <= image.size
+        return plain(picture, new, *how)
+
+    monkeypatch.setattr(Image.Image, "resize", across_first)
+    assert np.abs(resize(image, target, "pillow", fast) - expected).max() <= 1
 
 
 def test_a_frame_that_fits_is_not_copied():

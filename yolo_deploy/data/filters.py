@@ -18,6 +18,7 @@ PILLOW_BITS, OPENCV_BITS, DARKNET_BITS = 22, 11, 16
 # An 8-bit pixel times a 16-bit weight fits FP32's 24 bits. So the sums are exact in any order,
 # and every runtime arrives at the same pixels.
 FLOAT_BITS = 16
+SLIVER_ROWS = 10_000
 
 PILLOW_VERSION = tuple(map(int, PIL.__version__.split(".")[:2]))
 
@@ -57,12 +58,23 @@ def goes_down_first(source: Size, target: Size, method: Filter) -> bool:
 
     Pillow rounds between its two passes, so their order can move a pixel by one grey level.
     """
+    if method == "pillow" and is_sliver(source, target):
+        return True
     lost_columns, lost_rows = source.width - target.width, source.height - target.height
     if method != "pillow" or lost_rows <= 0 or PILLOW_VERSION < (12, 2):
         return False
     if PILLOW_VERSION < (13, 0):
         return source.height > 100 * source.width
     return lost_rows > 2 * lost_columns
+
+
+def is_sliver(source: Size, target: Size) -> bool:
+    """Whether an image is so tall and thin that widening it first would multiply its pixels.
+
+    Pillow before 12.2 does that all the same, and needs 7 GB for an image of 1 x 4,000,000.
+    """
+    tallest = max(SLIVER_ROWS, 100 * source.width, 2 * target.height)
+    return source.width < target.width and source.height > tallest
 
 
 def _triangle(source: int, target: int, method: Filter, dtype: type = np.float64) -> Taps:

@@ -13,7 +13,7 @@ from itertools import pairwise
 import numpy as np
 from PIL import Image
 
-from yolo_deploy.data.filters import float_taps, goes_down_first
+from yolo_deploy.data.filters import float_taps, goes_down_first, is_sliver
 from yolo_deploy.data.threads import ONE_THREAD, Threads
 from yolo_deploy.data.views import (
     HostImage,
@@ -46,7 +46,7 @@ def resize(
             return np.asarray(strip)
         if method == "pillow":
             down_first = goes_down_first(size_of(strip), size, method)
-            if fast or _strip_count(strip, threads) > 1:
+            if fast or _strip_count(strip, threads) > 1 or is_sliver(size_of(strip), size):
                 return _two_passes(strip, size, down_first, fast, threads)
             return _pillow(strip, size)
         if method == "opencv":
