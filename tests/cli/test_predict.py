@@ -1,6 +1,7 @@
 import shutil
 from pathlib import Path
 
+import matplotlib
 import numpy as np
 import onnx
 import pytest
@@ -58,6 +59,15 @@ def test_max_pixels_holds_for_images_animations_and_videos(cli, folder, flags):
     result = cli("predict", MODEL, folder, *flags, fails="3 of the inputs")
     assert len(result.lines) == 3
     assert " ".join(result.err.split()).count("max_pixels is 1,024") == 3
+
+
+def test_copies_are_drawn_in_the_given_font(cli, folder):
+    font = Path(matplotlib.get_data_path(), "fonts", "ttf", "DejaVuSerif-Bold.ttf")
+    cli("predict", MODEL, folder, "--save", "plain")
+    cli("predict", MODEL, folder, "--save", "serif", "--font", font)
+    assert Path("plain/a.png").read_bytes() != Path("serif/a.png").read_bytes()
+    cli("predict", MODEL, folder, "--font", font, fails="needs --save")
+    cli("predict", MODEL, folder, "--save", "out", "--font", "lost.ttf", fails="the font lost.ttf")
 
 
 @pytest.mark.parametrize("target", ["out", "in [1]", "in [1]/out"])

@@ -1,15 +1,23 @@
+import copy
 import json
+import pickle
 import re
+from dataclasses import replace
+from pathlib import Path
 
+import matplotlib
 import numpy as np
 import pytest
-from PIL import Image
+from PIL import Image, ImageFont
 
 import yolo_deploy
 from tests.helpers import ROOT
-from yolo_deploy import Detections, YoloDeployError
+from yolo_deploy import Detections, Frame, InputError, YoloDeployError
+from yolo_deploy.data import drawing
 from yolo_deploy.data.drawing import lay_out_labels
 from yolo_deploy.spec.spec import Size
+
+FONTS = Path(matplotlib.get_data_path(), "fonts", "ttf")
 
 found = Detections(
     np.float32([[40, 60, 120, 150], [0, 0, 30, 30], [150, 100, 200, 160]]),
@@ -108,6 +116,61 @@ def test_labels_in_a_crowd_touch_their_box_and_hide_no_other_label(count, labell
     assert cover.max() == 1
     assert sum(map(bool, labels)) >= labelled
     assert labels[0].text == "person 0.50"
+
+
+@pytest.mark.parametrize("size", [(1, 4_000_000), (4_000_000, 1), (20, 200_000)])
+def test_a_long_thin_image_gets_small_labels(size):
+    _, (label,) = lay_out_labels(size, [[0, 0, *size]], ["cat"], [0.5])
+    assert np.prod(np.subtract(label.area[2:], label.area[:2])) < 2000
+    whole = replace(found[1], xyxy=np.float32([[0, 0, *size]]), image_size=size)
+    assert whole.draw(Image.new("L", size)).getbbox() == (0, 0, *size)
+
+
+def labelled(name, **how):
+    return replace(found[0], class_name=np.array([name])).draw(Image.new("L", (200, 160)), **how)
+
+
+@pytest.mark.parametrize("font", [None, FONTS / "DejaVuSans.ttf"], ids=["default", "given"])
+def test_a_name_that_the_font_lacks_is_drawn_as_its_id_with_one_warning(monkeypatch, caplog, font):
+    monkeypatch.setattr(drawing, "_fonts_warned_of", set())
+    assert labelled("a cat", font=font) != labelled("1", font=font)
+    assert not caplog.records
+    for name in ("猫", "개", "นก", "घर", "cat 猫") if font else ("\U00016f00", "a\U00016f01"):
+        assert labelled(name, font=font) == labelled("1", font=font)
+    assert len(caplog.records) == 1
+    assert "--font" in caplog.text
+
+
+def test_a_font_is_a_path_or_a_pil_font():
+    serif, sans = FONTS / "DejaVuSerif.ttf", FONTS / "DejaVuSans.ttf"
+    expected = labelled("кот", font=serif)
+    assert expected not in (labelled("кот", font=sans), labelled("1", font=serif))
+    for font in (str(serif), ImageFont.truetype(serif, 99)):
+        assert labelled("кот", font=font) == expected
+    for font in ("missing.ttf", __file__, [12]):
+        with pytest.raises(InputError, match="font"):
+            found[:0].draw(Image.new("L", (200, 160)), font=font)
+
+
+COPIES = [copy.copy, copy.deepcopy] + [
+    lambda value, protocol=protocol: pickle.loads(pickle.dumps(value, protocol))
+    for protocol in (2, pickle.HIGHEST_PROTOCOL)
+]
+
+
+@pytest.mark.parametrize("duplicate", COPIES)
+def test_detections_and_frames_survive_copying_and_pickling(duplicate):
+    cut = replace(found, truncated=True)
+    for original in (cut, cut[1], cut[:0]):
+        twin = duplicate(original)
+        assert (twin.to_dict(), twin.truncated) == (original.to_dict(), True)
+        assert twin.image_size.width == 200
+    frame = Frame.of(np.arange(24, dtype=np.uint8).reshape(2, 4, 3), 7, 0.28, 0.04, live=True)
+    for original in (frame, frame[:, ::-2]):
+        twin = duplicate(original)
+        assert (twin.number, twin.time, twin.duration, twin.live) == (7, 0.28, 0.04, True)
+        assert twin.tolist() == original.tolist()
+        assert not np.shares_memory(twin, frame)
 
 
 def test_the_documented_snippet_gives_supervision_the_names():

@@ -33,6 +33,9 @@ def command(
     save_txt: Annotated[
         Path | None, Option(metavar="DIR", help="Write labels in YOLO's format here.")
     ] = None,
+    font: Annotated[
+        Path | None, Option(metavar="FILE", help="Draw the names for --save in this font.")
+    ] = None,
     max_pixels: Annotated[
         int | None,
         Option(help="Refuse larger images and frames. [default: Pillow's limit, 179 million]"),
@@ -60,6 +63,7 @@ def command(
             classes=_class_names(classes, runner.spec.names) if classes else None,
             save=save,
             save_txt=save_txt,
+            font=font,
         )
         failures, truncated = _print_outcomes(prediction, json)
     if truncated:

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 from PIL import Image
 
-from yolo_deploy.data.drawing import draw_boxes
+from yolo_deploy.data.drawing import Font, draw_boxes
 from yolo_deploy.data.images import Color, ImageLike, check_color, read_image
 from yolo_deploy.data.views import Turned, size_of
 from yolo_deploy.errors import InputError
@@ -75,11 +75,16 @@ class Detections:
             for class_id, (x, y), (width, height) in zip(self.class_id, centres, sizes, strict=True)
         )
 
-    def draw(self, image: ImageLike, *, color: Color = "rgb") -> Image.Image:
+    def draw(
+        self, image: ImageLike, *, color: Color = "rgb", font: Font | None = None
+    ) -> Image.Image:
         """An RGB copy of the image that these were found in, with labelled boxes.
 
-        `color` is the order of an array's channels. Raises `InputError` if the image cannot be
-        read or has another size.
+        `color` is the order of an array's channels. `font` is a TrueType or OpenType file, or a PIL
+        `FreeTypeFont`; the size follows the image. A class whose name the font cannot draw is
+        labelled with its id, and a warning is logged once.
+
+        Raises `InputError` if the image or the font cannot be read, or the image has another size.
         """
         check_color(color)
         picture = _rgb_copy(image, color)
@@ -87,8 +92,9 @@ class Detections:
             raise InputError(
                 f"these boxes are for a {self.image_size} image, not {Size(*picture.size)}"
             )
-        rows = self.xyxy, self.class_id, self.class_name, self.confidence
-        draw_boxes(picture, *(column.tolist() for column in rows))
+        columns = self.xyxy, self.class_id, self.class_name, self.confidence
+        boxes, class_ids, names, scores = (column.tolist() for column in columns)
+        draw_boxes(picture, boxes, class_ids, names, scores, font)
         return picture
 
 

@@ -34,6 +34,7 @@ def annotate(
     files: Iterable[Path],
     predict: Callable[[Image.Image], Detections],
     max_pixels: int | None = None,
+    font: Path | None = None,
 ) -> Generator[Annotated | InputError, None, None]:
     """Yield each file's result or its error, in order, while threads work on the next files.
 
@@ -44,7 +45,7 @@ def annotate(
         try:
             picture = read_picture(file, max_pixels=max_pixels)
             found = predict(picture)
-            return Annotated(found, found.draw(picture))
+            return Annotated(found, found.draw(picture, font=font))
         except InputError as error:
             return error
 

@@ -17,6 +17,7 @@ from PIL import Image
 
 from yolo_deploy.data.animation import is_animation
 from yolo_deploy.data.detections import Detections
+from yolo_deploy.data.drawing import check_font
 from yolo_deploy.data.footage import is_camera_or_url, open_footage
 from yolo_deploy.data.frame import Footage, Frame
 from yolo_deploy.data.images import SUFFIXES
@@ -87,11 +88,15 @@ class Prediction:
         classes: Sequence[str] | None = None,
         save: Path | None = None,
         save_txt: Path | None = None,
+        font: Path | None = None,
     ) -> None:
         self._stream = functools.partial(runner.stream, conf=conf, iou=iou, classes=classes)
         self._predict = functools.partial(runner.predict, conf=conf, iou=iou, classes=classes)
         self._stream([]).close()  # checks the options
-        self._sources, self._save = sources, save
+        if font and not save:
+            raise InputError("--font is for the annotated copies, so it needs --save")
+        check_font(font)
+        self._sources, self._save, self._font = sources, save, font
         self._max_pixels = runner.max_pixels
         self._copies = Copies(save) if save else None
         self._labels = None
@@ -134,7 +139,7 @@ class Prediction:
 
     def _run_images(self, files: list[Path]) -> Outcomes:
         stream = (
-            annotate(files, self._predict, self._max_pixels)
+            annotate(files, self._predict, self._max_pixels, self._font)
             if self._copies
             else self._stream(files, errors="yield")
         )
@@ -181,7 +186,7 @@ class Prediction:
             try:
                 for frame, found in stack.enter_context(closing(self._detect(footage))):
                     if recorder:
-                        recorder.add(np.asarray(found.draw(frame)), frame)
+                        recorder.add(np.asarray(found.draw(frame, font=self._font)), frame)
                     labels = LabelFiles.save_frame(folder, frame.number, found) if folder else None
                     if footage.seconds:
                         self.done = done + min(frame.time / footage.seconds, 1)
