@@ -3,9 +3,10 @@
 import asyncio
 import gc
 import io
+import os
 import threading
 import time
-import tracemalloc
+import weakref
 from concurrent.futures import ThreadPoolExecutor, wait
 
 import numpy as np
@@ -40,9 +41,16 @@ def until_ready(runner, count):
     until(lambda: runner._batcher._ready.qsize() == count)
 
 
-def saved(folder, seed):
-    Image.fromarray(scene(seed)).save(path := folder / f"{seed}.png")
-    return path
+class Watched(os.PathLike):
+    """A path that notes the threads that read it."""
+
+    def __init__(self, folder, seed):
+        self.path, self.readers = folder / f"{seed}.png", set()
+        Image.fromarray(scene(seed)).save(self.path)
+
+    def __fspath__(self):
+        self.readers.add(threading.current_thread())
+        return str(self.path)
 
 
 def test_a_lone_call_runs_without_company(runner, backend):
@@ -149,13 +157,14 @@ def test_a_callback_that_exits_strands_no_call_and_no_callback(runner, backend, 
         futures[0].add_done_callback(leave)
 
 
-def test_waiting_tasks_leave_the_loop_free_and_can_be_cancelled(runner, backend, tmp_path):
-    paths = [saved(tmp_path, seed) for seed in range(60)]
+def test_waiting_tasks_neither_block_the_loop_nor_fill_memory(runner, backend, tmp_path):
+    paths = [Watched(tmp_path, seed) for seed in range(60)]
 
     async def main():
         backend.occupy(runner, scene(0))
         tasks = [asyncio.create_task(runner.predict_async(path)) for path in paths]
         await asyncio.to_thread(until_ready, runner, 8)  # the loop turns while nothing can run
+        assert 8 <= sum(bool(path.readers) for path in paths) <= 16
         for task in tasks[40:]:
             task.cancel()
         await asyncio.wait(tasks[40:])
@@ -167,27 +176,28 @@ def test_waiting_tasks_leave_the_loop_free_and_can_be_cancelled(runner, backend,
         assert_scene(results[seed], seed)
     runner.close()
     assert sum(backend.sizes()) == 40
+    assert not any(path.readers for path in paths[40:])
+    assert not any(threading.current_thread() in path.readers for path in paths)
 
 
 def test_calls_that_time_out_leave_no_image_behind_though_nothing_runs(runner, backend):
-    async def main():
-        for _ in range(100):
-            with pytest.raises(TimeoutError):
-                await asyncio.wait_for(runner.predict_async(image), 0.001)
+    async def time_out():
+        call = asyncio.wait_for(runner.predict_async(image := scene(1).copy()), 0.001)
+        with pytest.raises(TimeoutError):
+            await call
+        return weakref.ref(image)
 
-    image = np.zeros((500, 500, 4), np.uint8)
+    async def main():
+        return [await time_out() for _ in range(60)]
+
     backend.occupy(runner, scene(0))
-    tracemalloc.start()
-    try:
-        asyncio.run(main())
-        gc.collect()
-        assert tracemalloc.get_traced_memory()[0] < 20 * image.nbytes  # those that were read ahead
-    finally:
-        tracemalloc.stop()
+    images = asyncio.run(main())
+    gc.collect()
+    assert sum(image() is not None for image in images) <= 16  # those that were read ahead
 
 
 def test_an_array_of_paths_is_several_images(runner, tmp_path):
-    paths = np.array([str(saved(tmp_path, seed)) for seed in (1, 2)])
+    paths = np.array([str(Watched(tmp_path, seed).path) for seed in (1, 2)])
     for results in (runner.predict_batch(paths), runner.stream(paths)):
         for seed, found in zip((1, 2), results, strict=True):
             assert_scene(found, seed)

@@ -1,6 +1,5 @@
 """A call finds what its image held when it was given, whatever becomes of the image later."""
 
-import asyncio
 import io
 import os
 import tracemalloc
@@ -14,7 +13,6 @@ from PIL import Image
 from tests.runtimes.held import PATIENCE, HeldBackend
 from tests.swatches import assert_scene, scene
 from yolo_deploy import InputError
-from yolo_deploy.runtimes import runner as runner_module
 from yolo_deploy.runtimes import stages
 
 COUNT = 12
@@ -52,13 +50,6 @@ def camera(kind):
     path.unlink()
 
 
-def awaited(runner, images):
-    async def gather(calls):
-        return await asyncio.gather(*calls, return_exceptions=True)
-
-    return asyncio.run(gather([runner.predict_async(image) for image in images]))
-
-
 def submitted(runner, images):
     futures = [runner.submit(image) for image in images]
     return [future.exception(PATIENCE) or future.result() for future in futures]
@@ -80,7 +71,7 @@ def assert_scenes(results):
         assert_scene(found, seed)
 
 
-CALLS = pytest.mark.parametrize("call", [awaited, submitted, streamed, batched])
+CALLS = pytest.mark.parametrize("call", [submitted, streamed, batched])
 
 
 @CALLS
@@ -95,21 +86,6 @@ def test_a_source_may_reuse_its_file_or_buffer(runner, call, kind):
 def test_a_file_that_is_too_large_to_copy_may_be_reused(runner, monkeypatch, call):
     monkeypatch.setattr(stages, "LARGEST_COPIED_FILE", 10)
     assert_scenes(call(runner, camera("path")))
-
-
-def test_async_calls_with_no_room_for_copies_never_give_another_frames_boxes(monkeypatch, tmp_path):
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(runner_module, "MOST_ASYNC_BYTES", 3 * len(bmp(0)))
-    with HeldBackend().runner() as runner:
-        calls = [runner.predict_async(path) for path in camera("path")]
-        Path("shot.bmp").write_bytes(bmp(0) + b"\0")
-        for seed in range(3):
-            assert_scene(asyncio.run(calls[seed]), seed)
-        for call in calls[3:]:
-            with pytest.raises(InputError, match=r"shot\.bmp changed"):
-                asyncio.run(call)
-        for kind in ("array", "lazy"):
-            assert_scenes(awaited(runner, camera(kind)))
 
 
 @CALLS
@@ -152,9 +128,8 @@ def test_max_pixels_holds_in_every_call(tmp_path, monkeypatch, call, kind):
 
 
 @CALLS
-def test_a_long_list_of_paths_is_never_all_in_memory(monkeypatch, tmp_path, call):
+def test_a_long_list_of_paths_is_never_all_in_memory(tmp_path, call):
     size = 200_000
-    monkeypatch.setattr(runner_module, "MOST_ASYNC_BYTES", 16 * size)
     (path := tmp_path / "padded.bmp").write_bytes(bmp(1).ljust(size, b"\0"))
     with HeldBackend().runner() as runner:
         tracemalloc.start()

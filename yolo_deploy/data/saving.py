@@ -70,8 +70,8 @@ class Copies:
         suffix = file.suffix if file.suffix.lower() in KEPT_SUFFIXES else ".png"
         with (
             self._names.claim(file.stem, suffix) as copy,
-            staged(copy) as scratch,
             InputError.explaining(f"cannot write {copy}", OSError, ValueError),
+            staged(copy) as scratch,
         ):
             # For PNG, level 1 is four times as fast as the default, and files are a little larger.
             picture.save(scratch, quality=92, compress_level=1)

@@ -2,33 +2,28 @@
 
 import inspect
 import itertools
-import math
 import os
 import threading
 import traceback
-import weakref
-from collections.abc import Callable, Coroutine, Generator, Iterable, Sequence
+from collections.abc import Callable, Generator, Iterable, Sequence
 from concurrent.futures import Future
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
-from typing import Any, Literal, Self, cast, get_args, overload
+from typing import Literal, Self, get_args, overload
 
 import numpy as np
-from PIL import Image
 
 from yolo_deploy.data.detections import Detections
-from yolo_deploy.data.images import Color, ImageLike, PinnedFile, check_color, pin, stat_of
+from yolo_deploy.data.images import Color, ImageLike, check_color, pin
 from yolo_deploy.errors import InputError, RuntimeFailure, YoloDeployError
 from yolo_deploy.runtimes.backends.base import Backend
-from yolo_deploy.runtimes.backends.dlpack import GpuFrame, borrow
+from yolo_deploy.runtimes.backends.dlpack import borrow
 from yolo_deploy.runtimes.batching import Batcher, Job, run_batch
 from yolo_deploy.runtimes.classes import Classes
 from yolo_deploy.runtimes.slots import CLOSED
-from yolo_deploy.runtimes.stages import LARGEST_COPIED_FILE, Options, Stages
+from yolo_deploy.runtimes.stages import Options, Stages
 from yolo_deploy.runtimes.streaming import OnError, in_order
-
-MOST_ASYNC_BYTES = 128 << 20  # for copies of the images that wait in `predict_async`
 
 
 class Runner(Stages):
@@ -44,7 +39,6 @@ class Runner(Stages):
         super().__init__(backend, max_pixels)
         self._batcher = Batcher(self._slots)
         self._closed = False
-        self._async_copies = _Budget(MOST_ASYNC_BYTES)
         width, height = self.metadata.input_size
         for _ in range(self._slots.count):  # they take turns, so this warms each one
             self.infer([np.zeros((height, width, 3), np.uint8)], self.thresholds())
@@ -104,7 +98,7 @@ class Runner(Stages):
             found += self._run(batch)
         return found
 
-    def predict_async(
+    async def predict_async(
         self,
         image: ImageLike,
         conf: float | None = None,
@@ -112,19 +106,18 @@ class Runner(Stages):
         *,
         classes: Classes | None = None,
         color: Color = "rgb",
-    ) -> Coroutine[Any, Any, Detections]:
-        """`predict` on other threads, in one batch with the calls that are waiting too. Await it.
+    ) -> Detections:
+        """`predict` on other threads, in one batch with the calls that are waiting too.
 
-        The arguments, the result and the errors are those of `predict`. The image is taken at the
-        call, so its buffer or its file may be reused at once. Only a tensor on a GPU must stay
-        unchanged until the result is there. A call that is cancelled before its batch starts is
-        not run.
+        The arguments, the result and the errors are those of `predict`. The event loop neither
+        reads nor copies the image, so leave it unchanged until the call returns. A call that is
+        cancelled before its batch starts is not run.
         """
+        import asyncio  # slow to import, and most programs have no use for it
 
-        def take() -> Callable[[], Job]:
-            return self._take_without_waiting(image, self._check_call(conf, iou, classes, color))
-
-        return self._result(_failing_later(take))
+        options = self._check_call(conf, iou, classes, color)
+        future = self._batcher.submit(partial(self._job, borrow(image), options))
+        return await asyncio.wrap_future(future)
 
     def submit(
         self,
@@ -253,33 +246,6 @@ class Runner(Stages):
         check_color(color)
         return Options(self.thresholds(conf, iou), self.class_ids(classes), color)
 
-    def _take_without_waiting(self, image: ImageLike, options: Options) -> Callable[[], Job]:
-        """As `_copy_now`, for calls that nothing holds back, whose copies could fill the memory."""
-        source: Any = pin(image) if isinstance(image, str | os.PathLike) else borrow(image)
-        if isinstance(source, GpuFrame):  # a copy would go through the host
-            return partial(self._job, cast(ImageLike, source), options)
-        if isinstance(source, PinnedFile):
-            size = stat_of(source).st_size
-            if size > min(self._async_copies.left, LARGEST_COPIED_FILE):
-                return self._read_later(source, options)
-        elif isinstance(source, np.ndarray | Image.Image):
-            size = source.nbytes if isinstance(source, np.ndarray) else 4 * math.prod(source.size)
-            if size > self._async_copies.left:
-                return self._resize_now(source, options)
-        else:
-            return self._copy_now(source, options)
-        read = self._copy_now(source, options)
-        self._async_copies.charge(size, read)
-        return read
-
-    async def _result(self, read: Callable[[], Job]) -> Detections:
-        import asyncio  # slow to import, and most programs have no use for it
-
-        self._slots.check_process()
-        future = self._batcher.submit(read)
-        del read  # the Batcher drops the image as soon as the call is over
-        return await asyncio.wrap_future(future)
-
     def _run(self, jobs: Sequence[Job]) -> list[Detections]:
         """Run one batch on the calling thread."""
         found = []
@@ -293,20 +259,6 @@ class Runner(Stages):
         self._batcher.close()
         self._slots.close()
         self._threads.close()
-
-
-class _Budget:
-    """A number of bytes, each of which is spent for as long as its holder lives."""
-
-    def __init__(self, size: int) -> None:
-        self.left = size
-
-    def charge(self, size: int, holder: object) -> None:
-        self.left -= size
-        weakref.finalize(holder, self._refund, size)
-
-    def _refund(self, size: int) -> None:
-        self.left += size
 
 
 def _failing_later(take: Callable[..., Callable[[], Job]], *arguments: object) -> Callable[[], Job]:

@@ -13,7 +13,6 @@ from yolo_deploy.data.image_files import check_size
 from yolo_deploy.data.images import (
     Color,
     ImageLike,
-    PinnedFile,
     pin,
     read_image,
     snapshot,
@@ -205,23 +204,3 @@ class Stages:
         else:
             image = snapshot(image, self.max_pixels)
         return functools.partial(self._job, image, options)
-
-    def _read_later(self, file: PinnedFile, options: Options) -> Callable[[], Job]:
-        """As `_copy_now` with no copy, so the function raises `InputError` if the file changed."""
-        before = _version(file)
-
-        def job() -> Job:
-            made = self._job(file, options)
-            if _version(file) != before:
-                raise InputError(
-                    f"{file} changed while its call was waiting, and there was no room to copy "
-                    "it. Start fewer calls at once, or use submit."
-                )
-            return made
-
-        return job
-
-
-def _version(file: PinnedFile) -> tuple[int, ...]:
-    status = stat_of(file)
-    return status.st_ino, status.st_size, status.st_mtime_ns

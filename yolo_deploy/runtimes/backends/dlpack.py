@@ -87,8 +87,8 @@ def snapshot(image: Any) -> Any:
 def _read(image: Any) -> Any:
     if not is_tensor(image):
         return image
-    # Each library raises its own kinds of exception.
-    with InputError.explaining("cannot read the tensor as a uint8 image", Exception):
+    refusals = BufferError, RuntimeError, TypeError, ValueError  # libraries differ in their choice
+    with InputError.explaining("cannot read the tensor as a uint8 image", *refusals):
         device_type, gpu = image.__dlpack_device__()
         if device_type not in CUDA_DEVICE_TYPES:
             return np.from_dlpack(image)
