@@ -76,11 +76,11 @@ def timed(monkeypatch):
     """The clock says that the fast resize takes `timed["fast"]` of a call's time."""
     timed = {"fast": 0.5, "shapes": set()}
 
-    def median_ms(passed, frames, batch, on_round):
+    def time_rounds(passed, frames, batch, on_round):
         timed["shapes"] |= {frame.shape for frame in frames}
-        return [10 * (timed["fast"] if each.metadata.fast_resize else 1) for each in passed]
+        return [[timed["fast"] if each.metadata.fast_resize else 1] * 10 for each in passed]
 
-    monkeypatch.setattr(measuring, "median_ms", median_ms)
+    monkeypatch.setattr(measuring, "time_rounds", time_rounds)
     monkeypatch.setattr(search, "footprint", lambda *_: Footprint(1, 100))
     return timed
 
@@ -95,7 +95,7 @@ def test_optimize_tries_it_on_the_photos_at_their_own_size(
     assert timed["shapes"] == {PHOTOS[0].shape}
     assert (last.passes[-1], last.chosen, last.agreement) == ("fast-resize", chosen, 1)
     assert last.speedup == pytest.approx(1 / share)
-    assert ("saves less than 3%" in (last.dropped or "")) is not chosen
+    assert ("less than the 3%" in (last.passed_over or "")) is not chosen
     assert grey_levels_from_pillow(path) == int(chosen)
     assert read_metadata(path).parity.resize_error == (1 if chosen else None)
 

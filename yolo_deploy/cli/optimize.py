@@ -99,6 +99,9 @@ def _show_table(result: Optimization, batch: int) -> None:
     for number, reason in enumerate(reasons, 1):
         show(f"{number}: dropped: {reason}")
     show(f"*: chosen. Times are for a batch of {batch}, and the speed-up is over a plain export.")
+    for each in result.candidates:
+        if each.passed_over:
+            show(f"Although {each} has a lower time, it was not chosen: {each.passed_over}.")
     if result.map_images:
         show(
             f"The source has an mAP of {result.source_map_11point:.4f}. All are scored on "

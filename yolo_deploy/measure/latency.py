@@ -1,6 +1,8 @@
 """How long a caller waits, from arrays in host memory to `Detections`."""
 
 import itertools
+import random
+import statistics
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -33,6 +35,7 @@ class Case:
     batch: int = 1
     callers: int = 1
     latencies: list[float] = field(default_factory=list)
+    rounds: list[float] = field(default_factory=list)  # the median latency of each turn
     elapsed: float = 0.0
     stage_seconds: list[float] = field(default_factory=lambda: [0.0] * len(STAGES))
     device_seconds: list[float] = field(default_factory=list)  # empty on the CPU
@@ -69,8 +72,10 @@ class Case:
         start = time.perf_counter()
         deadlines = [start + TURN_SECONDS * self.callers] * self.callers
         turns = (map if self.callers == 1 else pool.map)(self._call_until, deadlines)
-        self.latencies += list(itertools.chain(*turns))
+        latencies = list(itertools.chain(*turns))
         self.elapsed += time.perf_counter() - start
+        self.latencies += latencies
+        self.rounds.append(statistics.median(latencies))
 
     def time_stages(self) -> None:
         """Apart from the timed calls, so that those stay exactly what an application makes."""
@@ -122,10 +127,12 @@ def measure(cases: Sequence[Case], seconds: float, on_round: Callable[[float], N
         for case in cases:
             for _ in range(WARM_UP_ROUNDS):
                 case.take_turn(pool)
-            case.latencies, case.elapsed = [], 0.0
+            case.latencies, case.rounds, case.elapsed = [], [], 0.0
         start, rounds, done = time.perf_counter(), 0, 0.0
+        order = random.Random(0)
         while done < 1:
-            for case in cases:
+            # A runtime's threads and caches slow down the next turn, so no case always follows it.
+            for case in order.sample(cases, len(cases)):
                 case.take_turn(pool)
                 if rounds % STAGE_EVERY == 0:
                     case.time_stages()

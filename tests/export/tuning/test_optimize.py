@@ -2,6 +2,7 @@
 
 import json
 import sys
+from contextlib import nullcontext
 
 import numpy as np
 import onnx
@@ -29,7 +30,7 @@ def last_is_fastest(monkeypatch):
 
     def measure(cases, seconds, on_round):
         for index, case in enumerate(cases):
-            case.latencies = [1 / (index + 1)]
+            case.rounds = [0.5**index] * 10
 
     def time_layer(layer, shape, tiles, *_):
         return {Tiling(tile, True): 1 / tile for tile in tiles}
@@ -66,7 +67,8 @@ def test_it_writes_the_fastest_and_needs_no_pytorch(cli, swatch_onnx, tmp_path, 
         ("openvino", "fp32"),
     }
     (chosen,) = (row for row in rows if row["chosen"])
-    assert chosen["latency_ms"] == min(row["latency_ms"] for row in rows)
+    fastest = min(rows, key=lambda row: row["latency_ms"])
+    assert fastest["chosen"] or "timing noise" in fastest["passed_over"]
     for row in rows:
         assert row["speedup"] == pytest.approx(rows[0]["latency_ms"] / row["latency_ms"])
         assert row["peak_memory_mb"] > row["file_mb"] > 0
@@ -103,6 +105,44 @@ def test_a_tuned_file_is_plain_onnx_that_load_follows(cli, convolutional, tmp_pa
     ) as runner:
         assert (runner.runtime, runner.precision) == ("onnxruntime", "fp32")
         assert_scene(runner.predict(scene(2)), 2)
+
+
+@pytest.mark.usefixtures("last_is_fastest")
+@pytest.mark.parametrize(
+    ("name", "batch", "plain"),
+    [
+        ("m.onnx", 1, "fp32 in onnxruntime on cpu"),
+        ("m.onnx", 4, "fp32 in onnxruntime on cpu"),
+        ("m.engine", 1, "fp16 level-3 in tensorrt on cuda"),
+        ("m.engine", 4, "fp16 level-3 in tensorrt on cuda"),
+    ],
+)
+def test_a_small_lead_keeps_the_plain_export_and_is_explained(
+    cli, swatch_onnx, scenes, tmp_path, monkeypatch, request, name, batch, plain
+):
+    def measure(cases, seconds, on_round):
+        for case in cases:
+            case.rounds = [0.98 if case.runner.precision == "int8" else 1.0] * 10
+
+    monkeypatch.setattr(latency, "measure", measure)
+    if on_gpu := name.endswith(".engine"):
+        request.getfixturevalue("standin")
+    flags = "--images", scenes, "--batch", batch, "--device", "cuda" if on_gpu else "cpu"
+    printed = cli("optimize", swatch_onnx, "-o", tmp_path / name, *flags, "--no-fast-resize").out
+    tuning = read_metadata(tmp_path / name).tuning
+    assert plain.startswith(" ".join([tuning.precision, *tuning.passes, "in", tuning.runtime]))
+    assert "Although int8" in printed
+    assert f"its lead over {plain}" in " ".join(printed.split())
+
+
+@pytest.mark.parametrize(("swing", "rounds"), [(1.01, 10), (2, 40)])
+def test_noise_makes_the_timing_longer(monkeypatch, swing, rounds):
+    def measure(cases, seconds, on_round):
+        cases[0].rounds, cases[1].rounds = [1.0] * 10, [swing, 1 / swing] * 5
+
+    monkeypatch.setattr(latency, "measure", measure)
+    steady, _ = measuring.time_rounds([nullcontext] * 2, [], 1, print)
+    assert steady == [1000] * rounds
 
 
 def spoil_tiles(monkeypatch, smallest):

@@ -36,6 +36,8 @@ def optimize(
 ) -> Optimization:
     """Build, check and time variants of a model here, and write the fastest that holds.
 
+    A lead within the timing noise does not count, so a tie goes to the more exact variant.
+
     Args:
         source: A checkpoint, or an FP32 `.onnx` file, which needs no PyTorch.
         path: The `.onnx` or `.engine` file to write.

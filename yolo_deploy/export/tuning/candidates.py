@@ -25,7 +25,11 @@ class Candidate(Struct, kw_only=True):
     agreement: float | None = None  # the lesser share of either side's boxes that match
     map_11point: float | None = None
     dropped: str | None = None  # why
+    passed_over: str | None = None  # why it was not chosen, although its time is the lowest
     chosen: bool = False
+
+    def __str__(self) -> str:
+        return f"{' '.join([self.precision, *self.passes])} in {self.runtime} on {self.device}"
 
 
 class Optimization(Struct, frozen=True, kw_only=True):

@@ -1,8 +1,9 @@
-"""The last candidate of `optimize`: the fastest of the others, with the fast resize.
+"""The last candidate of `optimize`: the winner among the others, with the fast resize.
 
 The resize does not depend on the network, so it is tried only once.
 """
 
+import math
 from collections.abc import Sequence
 
 from msgspec import structs
@@ -11,10 +12,9 @@ from yolo_deploy.data.views import Pixels, size_of
 from yolo_deploy.export.check import Checker, combined
 from yolo_deploy.export.tuning import measuring
 from yolo_deploy.export.tuning.candidates import Passed
+from yolo_deploy.export.tuning.variants import FAST_RESIZE
+from yolo_deploy.export.tuning.winner import Timed, lead_and_noise
 from yolo_deploy.measure.parity import MISSES
-
-FAST_RESIZE = "fast-resize"
-LEAST_SAVING = 0.03  # of a call's time. For less, the exact pixels are worth more.
 
 
 def could_help(exact: Passed, frames: Sequence[Pixels]) -> bool:
@@ -33,23 +33,21 @@ def twin_of(exact: Passed) -> Passed:
     return structs.replace(exact, candidate=row, metadata=metadata)
 
 
-def judged(
-    fast: Passed, exact: Passed, checker: Checker, frames: Sequence[Pixels], batch: int
-) -> Passed:
-    """Check `fast`, time it against `exact`, and return it with the record of that check.
-
-    Its candidate is marked as dropped if its boxes differ too much or it saves too little time.
-    """
+def checked(fast: Passed, exact: Passed, checker: Checker) -> Passed:
+    """`fast` with the record of its check. It is marked as dropped if its boxes differ too much."""
     with fast() as runner:
-        checked = checker.in_runner(runner, fast.path, fast.images)
+        record = checker.in_runner(runner, fast.path, fast.images)
     row = fast.candidate
-    row.agreement = checked.parity.agreement if checked.parity else None
-
-    # The machine's speed may have changed since the others were timed, so only the ratio is used.
-    exact_ms, fast_ms = measuring.median_ms([exact, fast], frames, batch, lambda done: None)
-    row.latency_ms = (exact.candidate.latency_ms or exact_ms) * fast_ms / exact_ms
+    row.agreement = record.parity.agreement if record.parity else None
     if row.agreement is not None and row.agreement < 1 - MISSES:
         row.dropped = f"fewer than {1 - MISSES:.0%} of the boxes agree with the exact resize's"
-    elif fast_ms > (1 - LEAST_SAVING) * exact_ms:
-        row.dropped = f"on these images the fast resize saves less than {LEAST_SAVING:.0%}"
-    return structs.replace(fast, metadata=combined([checked, exact.metadata]))
+    return structs.replace(fast, metadata=combined([record, exact.metadata]))
+
+
+def timed(exact: Passed, fast: Passed, frames: Sequence[Pixels], batch: int) -> list[Timed]:
+    """Time the two against each other, and set the latency of `fast`."""
+    exact_ms, fast_ms = measuring.time_rounds([exact, fast], frames, batch, lambda done: None)
+    # The machine's speed may have changed since the others were timed, so only the ratio is used.
+    lead, _ = lead_and_noise(fast_ms, exact_ms)
+    fast.candidate.latency_ms = (exact.candidate.latency_ms or 0) / math.exp(lead)
+    return [Timed(exact.candidate, exact_ms), Timed(fast.candidate, fast_ms)]

@@ -1,5 +1,6 @@
 """Measuring the candidates that passed their checks: accuracy, memory and time."""
 
+import itertools
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 
@@ -8,12 +9,15 @@ from yolo_deploy.data.views import Pixels
 from yolo_deploy.errors import InputError
 from yolo_deploy.export.images import at_network_size
 from yolo_deploy.export.tuning.candidates import Passed
+from yolo_deploy.export.tuning.winner import lead_and_noise
 from yolo_deploy.measure import latency
 from yolo_deploy.measure.accuracy import score
 from yolo_deploy.measure.baseline import fingerprint
 from yolo_deploy.runtimes.runner import Runner
 
 SECONDS_EACH = 1.0
+MOST_REPEATS = 4
+LOW_NOISE = 0.05
 
 
 def unseen_samples(samples: Sequence[Sample], passed: Sequence[Passed]) -> list[Sample]:
@@ -36,14 +40,21 @@ def map_of(load: Callable[[], Runner], samples: Sequence[Sample]) -> float:
         return score(runner, samples).map_11point
 
 
-def median_ms(
+def time_rounds(
     passed: Sequence[Passed],
     frames: Sequence[Pixels],
     batch: int,
     on_round: Callable[[float], None],
-) -> list[float]:
-    """Time the candidates in turns."""
+) -> list[list[float]]:
+    """Each candidate's ms in each round. Noise could hide a real gain, so it adds more rounds."""
+    times: list[list[float]] = [[] for _ in passed]
     with ExitStack() as stack:
         cases = [latency.Case(stack.enter_context(load()), frames, batch) for load in passed]
-        latency.measure(cases, SECONDS_EACH * len(cases), on_round)
-    return [case.percentile_ms(50) for case in cases]
+        for _ in range(MOST_REPEATS):
+            latency.measure(cases, SECONDS_EACH * len(cases), on_round)
+            for own, case in zip(times, cases, strict=True):
+                own.extend(1000 * seconds for seconds in case.rounds)
+            pairs = itertools.combinations(times, 2)
+            if all(lead_and_noise(*pair)[1] < LOW_NOISE for pair in pairs):
+                break
+    return times

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
+from statistics import median
 
 from msgspec import structs
 
@@ -25,6 +26,7 @@ from yolo_deploy.export.tuning.building import CandidateBuilder
 from yolo_deploy.export.tuning.candidates import Candidate, Optimization, Passed
 from yolo_deploy.export.tuning.goal import Goal
 from yolo_deploy.export.tuning.variants import Variant, engine_variants, onnx_variants
+from yolo_deploy.export.tuning.winner import Timed, choose
 from yolo_deploy.files import staged
 from yolo_deploy.measure.footprint import cpu_name, footprint
 from yolo_deploy.measure.latency import frames_to_time
@@ -84,28 +86,29 @@ def search(
             with _dropped_if_it_fails(each, passed):
                 each.candidate.peak_memory_mb = footprint(each, goal.batch).peak_memory_mb
         frames = frames_to_time(images, metadata)
-        times = measuring.median_ms(
+        times = measuring.time_rounds(
             passed, frames, goal.batch, lambda done: on_step("Timing", 0.85 + 0.1 * done)
         )
-        for each, time in zip(passed, times, strict=True):
-            each.candidate.latency_ms = time
+        timed = [Timed(each.candidate, ms) for each, ms in zip(passed, times, strict=True)]
+        for candidate, ms in timed:
+            candidate.latency_ms = median(ms)
 
-        best = _fastest(passed)
+        best = _winner(passed, timed)
         if options.get("fast_resize") is None and fast_resize.could_help(best, frames):
             on_step("Trying the fast resize", 0.95)
             pair = [best, fast := fast_resize.twin_of(best)]
             results.append(fast)
             with _dropped_if_it_fails(fast, pair):
-                pair[1] = fast_resize.judged(fast, best, checker, frames, goal.batch)
+                pair[1] = fast_resize.checked(fast, best, checker)
                 if source_map is not None and not fast.candidate.dropped:
                     _judge_accuracy(fast, samples, source_map, goal.max_loss)
-            best = _fastest(pair)
+                best = _winner(pair, fast_resize.timed(best, fast, frames, goal.batch))
         on_step("Writing", 1)
         written = _publish(best, source, output, goal)
 
     candidates = [x.candidate if isinstance(x, Passed) else x for x in results]
     for candidate in candidates:
-        candidate.speedup = candidate.latency_ms and times[0] / candidate.latency_ms
+        candidate.speedup = candidate.latency_ms and median(times[0]) / candidate.latency_ms
     return Optimization(
         metadata=written,
         candidates=candidates,
@@ -183,11 +186,12 @@ def _judge_accuracy(
         passed.candidate.dropped = f"it loses {loss:.4f} mAP, more than --max-loss {max_loss:g}"
 
 
-def _fastest(passed: Sequence[Passed]) -> Passed:
-    holding = [each for each in passed if not each.candidate.dropped]
+def _winner(passed: Sequence[Passed], timed: Sequence[Timed]) -> Passed:
+    holding = [each for each in timed if not each.candidate.dropped]
     if not holding:
         raise InputError(f"no candidate holds; as for the first, {passed[0].candidate.dropped}")
-    return min(holding, key=lambda each: each.candidate.latency_ms or 0)
+    winner = choose(holding)
+    return next(each for each in passed if each.candidate is winner)
 
 
 def _publish(best: Passed, source: Source, output: Path, goal: Goal) -> Metadata:

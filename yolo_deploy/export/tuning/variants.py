@@ -20,7 +20,7 @@ from yolo_deploy.export.passes.winograd.timing import fastest_tilings, suitable_
 from yolo_deploy.spec.kinds import Precision
 
 BUILDER_LEVELS = (3, 4, 5)  # the default, and those that search harder
-LOOP = "loop-nms"
+LOOP, WEIGHTS_ONLY, FAST_RESIZE = "loop-nms", "weights-only", "fast-resize"  # names of passes
 
 
 class Variant(NamedTuple):
@@ -72,7 +72,7 @@ def onnx_variants(
     if len(wish.images):
         if large_layers(network, keep):
             convolutions = ("winograd",) if tried else ()
-            yield Variant("int8", (*convolutions, "weights-only", LOOP), int8_weights, "cpu")
+            yield Variant("int8", (*convolutions, WEIGHTS_ONLY, LOOP), int8_weights, "cpu")
         yield Variant(
             "int8", (LOOP,), functools.partial(_lowered, network, "fp32", wish, "int8"), "cpu"
         )
