@@ -179,16 +179,24 @@ def survivors(
     Equal ranks, and equal scores, go to the lower index.
     """
     waiting = rows.tested > conf
+    order = np.argsort(-rows.ranks, kind="stable")
+    order = order[waiting[order]]
+    scopes = rows.classes if dialect.nms_scope == "class" else np.zeros_like(rows.classes)
+    rivals = {scope: order[scopes[order] == scope] for scope in np.unique(scopes[order])}
+    limits = np.broadcast_to(iou, waiting.shape)
     kept: list[int] = []
-    for index in np.argsort(-rows.ranks, kind="stable"):
+    for index in order:
         if len(kept) == max_det and dialect.rank_by == "score" and not dialect.one_per_cell:
             break
         if waiting[index]:
             kept.append(index)
-            beaten = overlap(rows.boxes[index], rows.boxes, dialect.overlap) > iou
-            if dialect.nms_scope == "class":
-                beaten &= rows.classes == rows.classes[index]
-            waiting &= ~beaten
+            waiting[index] = False
+            others = rivals[scopes[index]]
+            others = others[waiting[others]]
+            beaten = (
+                overlap(rows.boxes[index], rows.boxes[others], dialect.overlap) > limits[others]
+            )
+            waiting[others[beaten]] = False
     best = sorted(kept, key=lambda index: (-rows.scores[index], index))
     if dialect.one_per_cell:
         _, first_in_cell = np.unique(rows.cells[best], return_index=True)
