@@ -1,6 +1,7 @@
 """Decode and NMS of every dialect: in NumPy, and both forms of the graph in each runtime."""
 
 import functools
+import math
 
 import numpy as np
 import onnx
@@ -18,11 +19,13 @@ from tests.helpers import DATA, assert_same_rows, table
 from tests.random_dialects import random_spec
 from yolo_deploy.extras import require
 from yolo_deploy.graph.detector import back
+from yolo_deploy.graph.limits import check_limits
 from yolo_deploy.networks.interpreter import Interpreter
 from yolo_deploy.runtimes.backends.onnx_runtime import open_session
 from yolo_deploy.spec import reference
 from yolo_deploy.spec.dialects import BUILT_IN, read_dialect
 from yolo_deploy.spec.fitting import fit
+from yolo_deploy.spec.kinds import FileKind
 from yolo_deploy.spec.metadata import Metadata
 from yolo_deploy.spec.spec import VOC_NAMES, Dialect, Size, Spec
 from yolo_deploy.spec.tensors import OUTPUTS
@@ -198,6 +201,92 @@ def test_lists_that_end_around_a_block_or_a_segment_equal_the_plain_loop(run, ca
     outputs = np.float32(np.random.default_rng(count).uniform(0.05, 0.5, (3, spec.output_width)))
     arguments = spec, outputs, [(0.0, 0.05), (0.0, 0.5), (0.08, 0.25)]
     assert_equal_lists(run(*arguments), in_numpy(*arguments))
+
+
+def in_short_parts(monkeypatch, pairs):
+    """A cache of its own keeps these graphs from the other tests."""
+    monkeypatch.setattr("yolo_deploy.graph.nms.MOST_PAIRS", pairs)
+    monkeypatch.setattr("yolo_deploy.graph.ranking.MOST_PAIRS", pairs)
+    monkeypatch.setitem(globals(), "load_stage", load_stage.__wrapped__)
+
+
+@pytest.mark.parametrize("seed", range(24))
+def test_any_dialect_in_parts_equals_the_plain_loop(seed, monkeypatch):
+    in_short_parts(monkeypatch, 150)
+    rng = np.random.default_rng(seed)
+    spec = structs.replace(random_spec(rng), grid=(5, 3))
+    outputs = np.float32(rng.uniform(-0.1, 1, (3, spec.output_width)))
+    arguments = spec, outputs, [(0.05, 0.4), (0.2, 0.1), (0, 0)], int(rng.choice([1, 3, 9, 99]))
+    for name in ("torch-tables", "onnxruntime-tables", "onnxruntime-loop"):
+        assert_equal_lists(GRAPHS[name](*arguments), in_numpy(*arguments))
+
+
+@in_each_graph
+@pytest.mark.parametrize("max_det", [5, 16, ALL_ROWS])
+@pytest.mark.parametrize(
+    "rules",
+    [
+        {},
+        {"candidates": "every-class"},
+        {"candidates": "every-class", "rank_by": "conf", "overlap": "smaller"},
+        {"one_per_cell": True, "nms_scope": "all", "clip_before_nms": True},
+    ],
+)
+def test_ties_across_parts_go_as_in_the_plain_loop(run, rules, max_det, monkeypatch):
+    in_short_parts(monkeypatch, 400)
+    dialect = Dialect(name="ties", **rules)
+    spec = Spec(dialect=dialect, names=("a", "b"), grid=(6, 4), size=Size(8, 8))
+    outputs = np.random.default_rng(0).choice([0, 0.25, 0.5, 0.5, 1], (3, spec.output_width))
+    arguments = spec, outputs, [(0.01, 0.31337), (0, 0.10007), (0.2, 0.61337)], max_det
+    assert_equal_lists(run(*arguments), in_numpy(*arguments))
+
+
+def large_spec(candidates, grid, classes, **rules):
+    dialect = Dialect(name="large", candidates=candidates, **rules)
+    return Spec(dialect=dialect, names=tuple(map(str, range(classes))), grid=grid, size=Size(8, 8))
+
+
+@in_each_graph
+def test_the_most_boxes_that_are_allowed_equal_the_plain_loop(run):
+    """Large boxes leave under 300 survivors, so every part counts."""
+    spec = large_spec("every-box", (64, 32), 2)
+    outputs = np.float32(np.random.default_rng(0).uniform(0.2, 0.6, (2, spec.output_width)))
+    arguments = spec, outputs, [(0, 0.3), (0.1, 0.7)], 300
+    assert_equal_lists(run(*arguments), in_numpy(*arguments))
+
+
+@pytest.mark.parametrize("for_cpu", [False, True])
+@pytest.mark.parametrize(
+    ("spec", "max_det"),
+    [
+        (large_spec("every-box", 40, 20), 100),
+        (large_spec("every-box", 40, 20, one_per_cell=True), 3200),
+        (large_spec("every-class", 28, 20), 500),
+        (large_spec("every-class", 14, 80, rank_by="conf"), 100),
+    ],
+)
+def test_no_tensor_grows_with_the_square_of_the_boxes(spec, max_det, for_cpu):
+    graph = back(Metadata(spec=spec, max_det=max_det), for_cpu=for_cpu)
+    for value in graph.inputs:
+        value.shape = ir.Shape([1, value.shape[1]])
+    model = onnx.shape_inference.infer_shapes(ir.to_proto(ir.Model(graph, ir_version=10)))
+    shapes = [value.type.tensor_type.shape.dim for value in model.graph.value_info]
+    assert 100_000 < max(math.prod(axis.dim_value for axis in shape) for shape in shapes) < 5e6
+
+
+@pytest.mark.parametrize(
+    ("spec", "max_det", "kind", "message"),
+    [
+        (large_spec("every-box", 46, 2), 100, FileKind.ONNX, "4232 boxes.*at most 4096"),
+        (large_spec("best-box", 65, 2), 100, FileKind.ONNX, "4225 boxes"),
+        (large_spec("every-box", 44, 2), 100, FileKind.ENGINE, "engine can rank at most 3840"),
+        (large_spec("every-class", 40, 80), 100, FileKind.ONNX, "--max-det 64 or less"),
+        (large_spec("every-class", 10, 20), 4000, FileKind.ENGINE, "--max-det 3840 or less"),
+    ],
+)
+def test_past_a_limit_the_error_says_what_to_change(spec, max_det, kind, message):
+    with pytest.raises(yolo_deploy.InputError, match=message):
+        check_limits(Metadata(spec=spec, max_det=max_det), kind)
 
 
 def planted(boxes, scores, labels, classes=1, grid=7):

@@ -3,17 +3,11 @@
 import numpy as np
 
 from yolo_deploy.data.letterbox import place
-from yolo_deploy.errors import InputError
 from yolo_deploy.graph.builder import FLOAT, INT32, Builder, Value
 from yolo_deploy.graph.decode import Candidates, decode
-from yolo_deploy.graph.nms import keep_by_loop, keep_by_tables
-from yolo_deploy.graph.ranking import (
-    EXACT_INTEGERS,
-    first_max,
-    keys_by_counting,
-    keys_by_sorting,
-    lowest,
-)
+from yolo_deploy.graph.limits import check_limits
+from yolo_deploy.graph.nms import nms
+from yolo_deploy.graph.ranking import first_max, keys_by_counting, keys_by_sorting, lowest
 from yolo_deploy.spec.metadata import Metadata
 
 LARGEST = float(np.finfo(np.float32).max)
@@ -26,16 +20,12 @@ def postprocess(
 
     `for_cpu` gives the same rows with less work for a CPU, but its `Loop` is no use to a GPU.
     """
+    check_limits(metadata)
     spec, rows, total = metadata.spec, metadata.rows, metadata.spec.candidate_count
     conf, iou = op.split(op.Reshape(thresholds, [-1, 2, 1, 1]), [1, 1], axis=1)
     finite = op.LessOrEqual(op.Abs(output), LARGEST)
     found = decode(op, op.Where(finite, output, 0.0), conf, spec)
-    if max(found.in_group**2, (rows + 1) * total) > EXACT_INTEGERS:
-        raise InputError(
-            f"{total} candidates and {rows} rows are more than FP32 can rank exactly; "
-            "use a smaller grid or --max-det"
-        )
-    kept = (keep_by_loop if for_cpu else keep_by_tables)(op, found, iou, spec.dialect)
+    kept = nms(op, found, iou, spec.dialect, rows, for_cpu=for_cpu)
     if spec.dialect.one_per_cell and total > spec.cells:
         kept = op.And(kept, _best_in_cell(op, kept, found, spec.cells))
 
