@@ -14,12 +14,13 @@ from yolo_deploy.files import FreshNames, staged
 
 # Publishes an engine and its sidecar, and sends itself a signal just after its nth rename.
 PUBLISHER = """
-import os, sys
+import os, signal, sys
 from pathlib import Path
 from yolo_deploy.files import staged
 
 target, number, renames = Path(sys.argv[1]), int(sys.argv[2]), int(sys.argv[3])
 replace = os.replace
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job inherits it ignored
 
 def replace_and_signal(*paths):
     global renames
