@@ -1,5 +1,7 @@
 """Faults are planted in exported graphs, and the parity check must see each."""
 
+from contextlib import nullcontext
+
 import numpy as np
 import onnx
 import pytest
@@ -71,26 +73,34 @@ def test_the_sound_file_passes_in_every_runtime(cli, bundled_onnx, photos):
 class PicksTheBetterBox(Swatches):
     """In a dark cell, the export picks another box than PyTorch does, as a tie can make it."""
 
-    def __init__(self, darker_than):
+    def __init__(self, darker_than, columns):
         super().__init__()
-        self.darker_than = darker_than
+        self.darker_than, self.columns = darker_than, torch.eye(13)[columns].sum(0)
 
     def forward(self, images):
         cells = super().forward(images - 0.3)
         moved = (cells[..., 3:4] < self.darker_than) * torch.onnx.is_in_onnx_export()
-        return cells + 0.2 * moved * (torch.arange(13) == 4)
+        return cells + 0.2 * moved * self.columns
 
 
-def test_faint_boxes_count_only_where_there_are_no_others(tmp_path):
-    def export(darker_than, images):
-        module, path = PicksTheBetterBox(darker_than), tmp_path / "m.onnx"
-        return yolo_deploy.export.to_onnx(module, path, images=images, max_batch=1, **OPTIONS)
+DARK, X, RED = np.zeros((32, 32, 3), np.uint8), 4, 0
 
-    dark = np.zeros((32, 32, 3), np.uint8)
-    assert export(1e-4, [dark, scene(2)]).parity.boxes_compared == 3
-    for darker_than, images in [(1e-4, [dark]), (0.4, [dark, scene(2)])]:
-        with pytest.raises(YoloDeployError, match="the network differs"):
-            export(darker_than, images)
+
+@pytest.mark.parametrize(
+    ("darker_than", "columns", "images", "passes"),
+    [
+        (1e-4, [X], [DARK, scene(2)], True),
+        (1e-4, [X], [DARK], False),  # there are no other boxes
+        (0.4, [X], [DARK, scene(2)], False),  # a clear box moves too
+        (1e-4, [X, RED], [DARK, scene(2)], False),  # no tie changes a class value
+    ],
+)
+def test_a_tie_may_move_a_faint_box(tmp_path, darker_than, columns, images, passes):
+    module, path = PicksTheBetterBox(darker_than, columns), tmp_path / "m.onnx"
+    with nullcontext() if passes else pytest.raises(YoloDeployError, match="the network differs"):
+        record = yolo_deploy.export.to_onnx(module, path, images=images, max_batch=1, **OPTIONS)
+        assert record.parity.boxes_compared == 3
+    assert path.exists() == passes
 
 
 def test_an_iou_of_zero_excuses_no_lost_box(swatch_onnx):

@@ -133,7 +133,7 @@ class _Check:
     baseline: Baseline
     limits: Limits | None
     graph_resize: Callable[[Pixels], Pixels] | None
-    clear: _Errors = field(default_factory=_Errors)  # of boxes that someone may ask for
+    clear: _Errors = field(default_factory=_Errors)  # of the boxes that always count
     faint: _Errors = field(default_factory=_Errors)  # of boxes under `LOW_CONF` on both sides
     only_faint: bool = False  # whether the images gave no other boxes to compare
     resize_error: int | None = None
@@ -263,6 +263,8 @@ class _Check:
         if "conf" in (spec.dialect.score, spec.dialect.threshold_on):
             tested = np.maximum(theirs.conf, ours.conf)
         clear = tested >= LOW_CONF
+        if self.limits:  # a tie between a cell's boxes does not change its class values
+            clear |= _error(theirs.classes, ours.classes).max(axis=1)[:, None] > self.limits.scores
         self.clear.add(scores[clear], boxes[clear])
         self.faint.add(scores[~clear], boxes[~clear])
 
