@@ -90,7 +90,8 @@ def scratch_folder() -> Iterator[Path]:
         if error.errno not in NO_ROOM:
             raise
         # A write to an open file fails without naming that file.
-        place = error.filename2 or error.filename or tempfile.gettempdir()
+        place = str(error.filename2 or error.filename or tempfile.gettempdir())
+        place = place.removeprefix("file:")  # FFmpeg names a file so
         raise RuntimeFailure(
             f"cannot write to {place}: {error.strerror}. "
             "Make room there, or set TMPDIR to another folder for temporary files."

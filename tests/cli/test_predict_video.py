@@ -5,8 +5,10 @@ import resource
 import signal
 import subprocess
 import sys
+import tempfile
 from contextlib import closing
 from fractions import Fraction
+from functools import partial
 from pathlib import Path
 
 import av
@@ -99,7 +101,9 @@ def test_a_full_disk_leaves_no_copy():
     film("a.mp4")
     limit = (resource.RLIMIT_FSIZE, (4000, 4000))
     process = start("a.mp4", "--save", "out", preexec_fn=lambda: resource.setrlimit(*limit))
-    assert "cannot write out/a.mp4: File too large" in process.communicate()[1]
+    said = process.communicate()[1]
+    assert f"cannot write to {tempfile.gettempdir()}" in said
+    assert "a.mp4: File too large" in said
     assert process.returncode == 1
     assert list(Path("out").iterdir()) == []
 
@@ -120,7 +124,8 @@ def test_a_closed_stdout_is_a_quiet_stop():
 def test_a_live_copy_plays_however_the_command_ends(scheme, ending, status):
     with closing(Camera()) as camera:
         url = f"{scheme}://admin:s3cret@{camera.address}/live?password=s3cret"
-        process = start(url, "--json", "--save", "out")
+        heed_ctrl_c = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)  # a job may ignore it
+        process = start(url, "--json", "--save", "out", preexec_fn=heed_ctrl_c)
         try:
             lines = [json.loads(process.stdout.readline())]
             while lines[-1]["time"] < lines[0]["time"] + 1.5:

@@ -144,6 +144,7 @@ def test_large_twin_boxes_are_one_in_fp16(tmp_path):
         (["-o", "m.onnx", "--source-size", "1080p"], "WIDTHxHEIGHT"),
         (["-o", "m.onnx", "--dialect", "darknet"], "its own spec"),
         (["-o", "m.onnx", "--images", "nowhere"], "nowhere"),
+        (["-o", "m.onnx", "--max-batch", 10**6], "at most 1024"),
         (["-o", "m.onnx", "--conf", 2], "conf must be"),
         (["-o", "m.onnx", "--throughput"], "goes with an .engine"),
         (["-o", "m.onnx", "--tolerance", "nan"], "tolerance"),
@@ -162,6 +163,12 @@ def test_conf_is_stored_as_a_default_that_a_call_can_change(cli, swatch_onnx, tm
     cli("export", tmp_path / "m.onnx", "-o", tmp_path / "half.onnx", "--precision", "fp16")
     with yolo_deploy.load(tmp_path / "half.onnx") as runner:
         assert (len(runner.predict(scene(2))), len(runner.predict(scene(2), conf=0.25))) == (2, 3)
+
+
+def test_too_large_a_grid_is_refused_before_tracing(tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "yolo_deploy.export.trace", None)
+    with pytest.raises(YoloDeployError, match=r"46x46 grid has 4232 boxes.*at most 4096"):
+        to_onnx(nn.Conv2d(3, 30, 1), tmp_path / "m.onnx", dialect="motokimura", imgsz=46)
 
 
 def test_the_source_is_never_the_output(cli, swatch_onnx):

@@ -19,7 +19,7 @@ from yolo_deploy.errors import InputError, RuntimeFailure, counted
 from yolo_deploy.export.images import at_network_size, sampled
 from yolo_deploy.extras import require
 from yolo_deploy.files import StrPath
-from yolo_deploy.measure.baseline import Baseline, fingerprint
+from yolo_deploy.measure.baseline import Baseline, digest
 from yolo_deploy.measure.expected import check_expected, read_expected
 from yolo_deploy.measure.parity import ParityError, check_parity
 from yolo_deploy.runtimes.backends import table
@@ -120,7 +120,7 @@ class Checker:
         return [
             photo
             for photo in sampled([each for each in dict.fromkeys(self.photos) if each not in given])
-            if fingerprint(at_network_size(photo, metadata.spec)) not in metadata.calibration
+            if digest(at_network_size(photo, metadata.spec)) not in metadata.calibration
         ]
 
 

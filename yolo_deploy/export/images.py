@@ -15,7 +15,7 @@ from yolo_deploy.data.sources import find_files, spread
 from yolo_deploy.data.views import Pixels
 from yolo_deploy.errors import InputError, counted
 from yolo_deploy.files import StrPath
-from yolo_deploy.measure.baseline import fingerprint
+from yolo_deploy.measure.baseline import digest
 from yolo_deploy.measure.parity import LEAST_IMAGES
 from yolo_deploy.measure.textures import textured
 from yolo_deploy.spec.metadata import Metadata
@@ -64,7 +64,7 @@ def at_network_size(image: ImageLike, spec: Spec) -> Pixels:
 
 
 def distinct(images: Sequence[ImageLike], spec: Spec) -> dict[str, ImageLike]:
-    """By fingerprint, without copies, even re-encoded ones, or further frames of a still scene."""
+    """By digest, without copies, even re-encoded ones, or further frames of a still scene."""
     kept: dict[str, ImageLike] = {}
     thumbnails = np.empty((len(images), 3 * THUMBNAIL**2), np.int16)
     for image in images:
@@ -73,7 +73,7 @@ def distinct(images: Sequence[ImageLike], spec: Spec) -> dict[str, ImageLike]:
         differences = np.abs(thumbnails[: len(kept)] - thumbnail).max(axis=1)
         if (differences > LEAST_DIFFERENCE * np.ptp(thumbnail)).all():
             thumbnails[len(kept)] = thumbnail
-            kept[fingerprint(frame)] = image
+            kept[digest(frame)] = image
     return kept
 
 

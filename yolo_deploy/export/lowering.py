@@ -19,7 +19,7 @@ from yolo_deploy.export.passes.overflow import overflowing, underflowing
 from yolo_deploy.export.passes.weighted import Array
 from yolo_deploy.export.passes.wide_sums import sum_in_fp32
 from yolo_deploy.export.plan import GraphOptions
-from yolo_deploy.measure.baseline import fingerprint
+from yolo_deploy.measure.baseline import digest
 from yolo_deploy.measure.textures import extreme_frames
 from yolo_deploy.spec import reference
 from yolo_deploy.spec.kinds import FileKind, Precision
@@ -87,7 +87,7 @@ def _int8(network: ir.Graph, wish: Wish) -> Iterator[Attempt]:
         if for_engine:  # on a GPU, what stays in float should be FP16
             lowered.opset_imports[""] = FP16_QDQ_OPSET
             lowered, _ = _fp16_where_safe(lowered, iter(frames), wish)
-        yield Attempt(lowered, unseen, tuple(in_float), tuple(map(fingerprint, frames)))
+        yield Attempt(lowered, unseen, tuple(in_float), tuple(map(digest, frames)))
 
 
 def _fp16_where_safe(

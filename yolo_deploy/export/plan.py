@@ -10,12 +10,14 @@ from yolo_deploy.errors import InputError
 from yolo_deploy.export.images import Images
 from yolo_deploy.export.source import Source
 from yolo_deploy.files import StrPath, require_writable
+from yolo_deploy.graph.limits import check_limits
 from yolo_deploy.spec.kinds import FileKind, Precision
 from yolo_deploy.spec.metadata import Builder, Metadata
 from yolo_deploy.spec.spec import Size
 
 DEFAULT_PRECISION: dict[FileKind, Precision] = {FileKind.ONNX: "fp32", FileKind.ENGINE: "fp16"}
 BUILT_IN = ("max_det", "fixed_thresholds", "source_size")  # which an exported graph has settled
+LARGEST_BATCH = 1024  # the check runs a batch of that size, which must fit in memory
 FOR_ENGINES = ("builder", "throughput", "architecture")
 
 
@@ -71,6 +73,11 @@ def plan(source: Source, output: Path, options: ExportOptions) -> Metadata:
     settings = {name: given.get(name, getattr(start, name)) for name in inherited}
     precision = given.get("precision", DEFAULT_PRECISION[kind])
     metadata = Metadata(spec=start.spec, precision=precision, **settings)
+    check_limits(metadata, kind)
+    if "max_batch" in given and metadata.max_batch > LARGEST_BATCH:
+        raise InputError(
+            f"--max-batch can be at most {LARGEST_BATCH}. A Runner splits longer lists by itself."
+        )
     if "conf" in given and metadata.fixed_thresholds:
         raise InputError("--conf is a default that calls can change, and the thresholds are fixed")
     if source.exported:

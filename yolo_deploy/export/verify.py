@@ -144,8 +144,8 @@ def _unseen(
     """INT8 is judged on real images, each once, and on none that calibrated it."""
     if LIMITS[metadata.precision] and LIMITS[baseline.precision]:
         return or_generated(images, metadata)
-    by_fingerprint = distinct(images, metadata.spec)
-    unseen = [image for key, image in by_fingerprint.items() if key not in metadata.calibration]
+    by_digest = distinct(images, metadata.spec)
+    unseen = [image for key, image in by_digest.items() if key not in metadata.calibration]
     if not unseen:
         raise InputError("INT8 is judged on images that did not calibrate it: give --images DIR")
     return unseen

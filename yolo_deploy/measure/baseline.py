@@ -35,7 +35,7 @@ class Baseline:
 
     def output(self, pixels: Pixels) -> Floats:
         """The network's output for one image on its own. Each image runs only once."""
-        if (key := fingerprint(pixels)) not in self._outputs:
+        if (key := digest(pixels)) not in self._outputs:
             self._outputs[key] = self.run(pixels[None])[0]
         return self._outputs[key]
 
@@ -46,6 +46,6 @@ class Baseline:
         return output
 
 
-def fingerprint(pixels: Pixels) -> str:
-    """A short digest that tells whether two images are the same."""
+def digest(pixels: Pixels) -> str:
+    """A short hash that tells whether two images are the same."""
     return hashlib.blake2b(pixels.tobytes(), digest_size=6).hexdigest()

@@ -7,6 +7,7 @@ disputed boxes moved by the noise in favour of the list, and must then give exac
 
 from collections import Counter
 from collections.abc import Sequence
+from functools import reduce
 from typing import NamedTuple
 
 import numpy as np
@@ -83,7 +84,7 @@ class Offered:
 
     def trace(self, found: Found) -> Sources:
         """The cell and box that come nearest to each detection, in its box and its score."""
-        distance = np.abs(self.boxes[:, :, None] - found.boxes).max(axis=-1)  # [cells, B, n]
+        distance = _furthest_side(self.boxes[:, :, None], found.boxes)  # [cells, B, n]
         distance += SCORE_WEIGHT * np.abs(self.scores[..., found.classes] - found.scores)
         distance += ~self.grid.sized[..., None]
         nearest = distance.reshape(self.grid.conf.size, -1).argmin(axis=0)
@@ -198,9 +199,14 @@ def _same(first: Found, second: Found, noise: Noise) -> NDArray[np.bool_]:
     same: NDArray[np.bool_] = (
         (first.classes == second.classes)
         & (np.abs(first.scores - second.scores) <= noise.scores * scale)
-        & (np.abs(first.boxes - second.boxes).max(axis=-1) <= noise.boxes)
+        & (_furthest_side(first.boxes, second.boxes) <= noise.boxes)
     )
     return same
+
+
+def _furthest_side(first: Floats, second: Floats) -> Floats:
+    """How far apart boxes lie, which broadcast. One side at a time takes less memory."""
+    return reduce(np.maximum, (np.abs(first[..., side] - second[..., side]) for side in range(4)))
 
 
 def _strongest(favour: NDArray[np.int8], axis: int) -> Ints:

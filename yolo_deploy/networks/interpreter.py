@@ -91,6 +91,7 @@ class Interpreter(nn.Module):
         self.constants = {value: f"constant_{index}" for index, value in enumerate(read)}
         for value, name in self.constants.items():
             self.register_buffer(name, fixed[value])
+        self.last_reader = {value: step for step in self.steps for value in step.tensors}
 
     def forward(self, *inputs: Tensor) -> list[Tensor]:
         """Inputs past those that the graph has are ignored."""
@@ -98,6 +99,9 @@ class Interpreter(nn.Module):
         known |= {value: getattr(self, name) for value, name in self.constants.items()}
         for step in self.steps:
             step.run(known)
+            for value in step.tensors:  # free each tensor once nothing else will read it
+                if self.last_reader[value] is step and value not in self.outputs:
+                    known.pop(value, None)
         return [known[value] for value in self.outputs]
 
 

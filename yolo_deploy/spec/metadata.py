@@ -115,7 +115,7 @@ class Metadata(Versioned, frozen=True, kw_only=True):
     source_size: Size | None = None
     fast_resize: bool = False  # whether a Runner on a CPU may resize to within one grey level
     float_layers: tuple[str, ...] = ()  # those that a lower precision left alone
-    calibration: tuple[str, ...] = ()  # a fingerprint of each image that INT8 was fitted to
+    calibration: tuple[str, ...] = ()  # a digest of each image that INT8 was fitted to
     parity: Parity | None = None
     expected: Expected | None = None
     fingerprint: bytes | None = None  # what the network gives for one generated image

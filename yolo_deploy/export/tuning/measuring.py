@@ -12,7 +12,7 @@ from yolo_deploy.export.tuning.candidates import Passed
 from yolo_deploy.export.tuning.winner import lead_and_noise
 from yolo_deploy.measure import latency
 from yolo_deploy.measure.accuracy import score
-from yolo_deploy.measure.baseline import fingerprint
+from yolo_deploy.measure.baseline import digest
 from yolo_deploy.runtimes.runner import Runner
 
 SECONDS_EACH = 1.0
@@ -24,9 +24,7 @@ def unseen_samples(samples: Sequence[Sample], passed: Sequence[Passed]) -> list[
     """The labelled images that calibrated none of the candidates."""
     seen = {key for each in passed for key in each.metadata.calibration}
     spec = passed[0].metadata.spec
-    unseen = [
-        x for x in samples if not seen or fingerprint(at_network_size(x.image, spec)) not in seen
-    ]
+    unseen = [x for x in samples if not seen or digest(at_network_size(x.image, spec)) not in seen]
     if not unseen:
         raise InputError(
             "every labelled image calibrated INT8; give --images that are not in --data"

@@ -2,7 +2,6 @@
 
 import gc
 import shutil
-import tempfile
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
@@ -27,7 +26,7 @@ from yolo_deploy.export.tuning.candidates import Candidate, Optimization, Passed
 from yolo_deploy.export.tuning.goal import Goal
 from yolo_deploy.export.tuning.variants import Variant, engine_variants, onnx_variants
 from yolo_deploy.export.tuning.winner import Timed, choose
-from yolo_deploy.files import staged
+from yolo_deploy.files import scratch_folder, staged
 from yolo_deploy.measure.footprint import cpu_name, footprint
 from yolo_deploy.measure.latency import frames_to_time
 from yolo_deploy.runtimes.backends import driver, table
@@ -64,13 +63,13 @@ def search(
         devices = {str(row.device) for row in builder.rows}
         variants = onnx_variants(network, wish, devices, goal.batch, goal.threads)
 
-    with tempfile.TemporaryDirectory(prefix="yolo-deploy-") as work:
-        results = _build_all(builder, variants, Path(work, output.name), on_step)
+    with scratch_folder() as work:
+        results = _build_all(builder, variants, work / output.name, on_step)
         passed = [result for result in results if isinstance(result, Passed)]
         source_map, checker = None, builder.checker
         if samples:
             samples = measuring.unseen_samples(samples, passed)
-            plain = Path(work, "source.onnx")
+            plain = work / "source.onnx"
             as_given = structs.replace(metadata, precision=source.metadata.precision)
             writer.write_graph(lowering.Attempt(network, []), plain, as_given)
             source_map = measuring.map_of(partial(run_artifact, plain, as_given), samples)
