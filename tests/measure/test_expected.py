@@ -20,7 +20,7 @@ from yolo_deploy import InputError
 from yolo_deploy.cli.reports import describe_expected
 from yolo_deploy.measure.baseline import Baseline
 from yolo_deploy.measure.expected import check_expected, read_expected
-from yolo_deploy.spec.artifacts import read_metadata
+from yolo_deploy.spec.artifacts import read_metadata, update_metadata
 
 WIDTH, HEIGHT, COLUMNS, ROWS = 48, 32, 6, 4
 DIALECT = f"""
@@ -149,7 +149,9 @@ def test_a_graph_for_one_source_size_gives_boxes_in_that_size(load, photos, chec
     Image.open(photos[0]).resize((21, 32)).save(narrow := tmp_path / "narrow.png")
     with load(source_size=(21, 32)) as runner:
         assert_as_the_script(runner, narrow)
-        assert check(runner=runner, photos=[narrow], conf=0.05).images == 1
+        record = check(runner=runner, photos=[narrow], conf=0.05)
+        assert record.images == 1
+        assert {"resize", "letterbox"} <= set(record.untested)
         with pytest.raises(InputError, match=r"0\.png is .* takes only 21x32"):
             check(runner=runner)
 
@@ -223,6 +225,7 @@ def test_an_iou_of_zero_excuses_no_box_that_lies_apart(check, noise):
 def test_near_ties_are_counted_and_reported(check):
     exact, noisy = check(conf=0.05), check(conf=0.05, noise=1.5)
     assert exact.near_ties == 0 < noisy.near_ties
+    assert ("mean" in exact.untested, "mean" in noisy.untested) == (False, True)
     assert "differ" not in describe_expected(exact)
     assert f"the lists differ in {noisy.near_ties} more" in describe_expected(noisy)
 
@@ -320,6 +323,13 @@ def test_int8_gets_no_more_slack_than_fp32(cli, files, tmp_path):
     flags = "--against", model, "--images", folder, "--tolerance", 2
     cli("verify", int8, "--expect", wrong, *flags, fails="the scores differ")
     cli("verify", int8, "--expect", right, *flags)
+
+
+def test_verify_with_expect_alone_refuses_a_runtime_that_failed(cli, files):
+    model, right, _ = files
+    parity = structs.replace(read_metadata(model).parity, failed_in=("openvino on cpu",))
+    update_metadata(model, {"parity": parity})
+    cli("verify", model, "--expect", right, "--runtime", "openvino", fails="check failed there")
 
 
 def test_verify_changes_the_file_only_with_record(cli, files):

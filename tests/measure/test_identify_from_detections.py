@@ -6,6 +6,7 @@ from tests.helpers import assert_same_rows, table
 from tests.random_dialects import (
     RandomNetwork,
     detections,
+    outputs_of,
     pick,
     random_spec,
     threshold_for,
@@ -14,7 +15,11 @@ from tests.random_dialects import (
 )
 from yolo_deploy import InputError
 from yolo_deploy.measure.expected import read_expected
+from yolo_deploy.measure.expected.comparison import Comparison
+from yolo_deploy.measure.expected.decoded import Decoded
+from yolo_deploy.measure.expected.untested import untested_rules
 from yolo_deploy.measure.identify import identify_from_detections
+from yolo_deploy.measure.identify.list_rules import find_list_rules
 from yolo_deploy.spec.dialects import read_dialect, to_toml
 from yolo_deploy.spec.spec import Dialect, Size, Spec
 
@@ -88,6 +93,27 @@ def test_a_rule_that_the_lists_leave_open_gets_its_usual_value(identify, photos)
     assert (match.spec.dialect.nms_scope, match.spec.dialect.iou) == ("class", 0.5)
     assert {"nms_scope", "iou"} <= set(match.untested)
     assert 'nms_scope = "class"  # untested' in to_toml(match.spec, match.untested)
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_any_rule_that_is_written_wrongly_is_marked(photos, tmp_path, seed):
+    rng = np.random.default_rng(seed)
+    rules = {
+        "clip_before_nms": pick(rng, False, True),
+        "nms_scope": pick(rng, "class", "all"),
+        "rank_by": pick(rng, "score", "conf"),
+        "candidates": pick(rng, "every-box", "best-box"),
+    }
+    dialect = structs.replace(PLAIN.dialect, iou=pick(rng, 0.3, 0.5), **rules)
+    spec = structs.replace(PLAIN, dialect=dialect)
+    network = RandomNetwork(spec, rng, gain=4, flat=False)
+    conf = threshold_for(network, spec, photos, boxes=pick(rng, 2, 8))
+    path = write_expected(tmp_path / "a.jsonl", photos, detections(network, spec, photos, conf))
+    pairs = zip(read_expected(path).photos, outputs_of(network, spec, photos), strict=True)
+    comparison = Comparison([Decoded(*pair, spec) for pair in pairs])
+    found, _ = find_list_rules(comparison, spec)
+    wrong = {key for key, value in rules.items() if getattr(found.dialect, key) != value}
+    assert wrong <= set(untested_rules(comparison, found))
 
 
 def test_a_list_that_no_rule_makes_fails_at_the_last_stage(identify, photos):

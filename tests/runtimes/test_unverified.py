@@ -13,6 +13,7 @@ import yolo_deploy
 from tests.helpers import DATA
 from tests.swatches import assert_scene, scene
 from yolo_deploy import RuntimeFailure
+from yolo_deploy.export.source import open_source
 from yolo_deploy.export.writer import first_that_passes
 from yolo_deploy.measure.parity import ParityError
 from yolo_deploy.runtimes import fingerprint
@@ -148,6 +149,39 @@ def test_an_older_file_warns_until_a_check_is_recorded(cli, swatch_onnx, tmp_pat
     yolo_deploy.load(path, runtime="openvino").close()
     after = json.loads(onnx.load(path).metadata_props[0].value)
     assert {key for key in after if after[key] != before.get(key)} == {"parity", "fingerprint"}
+
+
+def test_an_unchecked_runtime_is_no_reference(monkeypatch):
+    monkeypatch.setitem(sys.modules, "onnxruntime", None)
+    old = DATA / "format-1" / "swatches.onnx"
+    with (
+        pytest.warns(UserWarning, match="never been verified"),
+        pytest.raises(RuntimeFailure, match="cannot be the reference"),
+    ):
+        open_source(old, {}).baseline()
+
+
+def test_faint_boxes_that_only_one_runtime_moves_fail_it(cli, swatch_onnx, tmp_path, monkeypatch):
+    run = OpenVinoBackend.run
+
+    def move_second_boxes(self, *arguments):
+        outputs = run(self, *arguments)
+        outputs.network_output.reshape(-1, 16, 13)[:, 12:, 9] += 0.1  # their conf is always 0
+        return outputs
+
+    monkeypatch.setattr(OpenVinoBackend, "run", move_second_boxes)
+    path = tmp_path / "m.onnx"
+    assert "in 12% of its boxes" in cli("export", swatch_onnx, "-o", path).err
+    assert read_metadata(path).failed_in == ("openvino on cpu",)
+    cli("verify", path, "--against", swatch_onnx, "--runtime", "openvino", fails="12% of its boxes")
+
+
+def test_a_record_goes_through_a_link(cli, swatch_onnx, tmp_path):
+    real = shutil.copyfile(swatch_onnx, tmp_path / "real.onnx")
+    (link := tmp_path / "link.onnx").symlink_to(real)
+    cli("verify", link, "--against", swatch_onnx, "--tolerance", 2, "--record")
+    assert link.is_symlink()
+    assert read_metadata(real).parity.tolerance == 2
 
 
 def test_a_damaged_fingerprint_matches_nothing(export_without):

@@ -41,6 +41,10 @@ def describe_parity(parity: Parity) -> str:
         f"decode and NMS: {parity.nms_detections} detections match a plain greedy loop's",
         f"final detections: {_describe_agreement(parity)}",
     ]
+    if parity.faint_misses:
+        lines.append(
+            f"not counted: {parity.faint_misses:.1%} of all boxes differ, and score under 0.001"
+        )
     if parity.passed_earlier:
         lines.append(f"passed an earlier check in {' and '.join(parity.passed_earlier)}")
     if parity.failed_in:
@@ -68,7 +72,7 @@ def describe_expected(expected: Expected) -> str:
         lines.append("an older release made this check, and it may have left settings untested")
     elif expected.untested:
         lines.append(
-            f"not tested, since other values fit too: {', '.join(expected.untested)}. Compare "
+            f"not tested, since other values may fit too: {', '.join(expected.untested)}. Compare "
             "these with your code, or give more photos and a lower conf threshold."
         )
     return "\n  ".join(lines)

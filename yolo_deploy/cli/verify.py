@@ -10,6 +10,7 @@ from yolo_deploy.cli import export_flags, flags
 from yolo_deploy.cli.console import show, show_json
 from yolo_deploy.cli.reports import describe_checks
 from yolo_deploy.export.verify import verify
+from yolo_deploy.spec.artifacts import read_metadata
 from yolo_deploy.spec.options import CheckpointOptions
 
 
@@ -46,4 +47,5 @@ def command(
     if json:
         show_json((msgspec.to_builtins(checked.parity) or {}) | {"expected": checked.expected})
     else:
-        show(describe_checks(checked))
+        expected = checked.expected or read_metadata(artifact).expected
+        show(describe_checks(msgspec.structs.replace(checked, expected=expected)))

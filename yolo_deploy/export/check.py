@@ -78,6 +78,7 @@ class Checker:
             try:
                 with runner:
                     passes.append(self.in_runner(runner, path, images))
+                metadata = passes[0]  # the other runtimes are compared with the default's record
             except (ParityError, RuntimeFailure) as error:
                 if not passes or runtime == ways[0][0]:
                     raise
@@ -89,7 +90,7 @@ class Checker:
         for where, failure in unloadable.items():
             log.warning("It is marked unverified in %s, which cannot load it: %s", where, failure)
         for where, reason in failed.items():
-            log.warning("It is marked as failed in %s, and will never run there: %s", where, reason)
+            log.warning("The file gives wrong results in %s: %s", where, reason)
         gaps = {"unverified_in": tuple(unloadable), "failed_in": tuple(failed)}
         return [
             structs.replace(each, parity=each.parity and structs.replace(each.parity, **gaps))
@@ -134,6 +135,7 @@ def combined(passes: Sequence[Metadata]) -> Metadata:
         runtime=first.runtime,
         device=first.device,
         precision=first.precision,
+        faint_misses=first.faint_misses,
         runtimes=tuple(dict.fromkeys(name for record in records for name in record.runtimes)),
         unverified_in=records[-1].unverified_in,
         failed_in=records[-1].failed_in,

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from yolo_deploy.errors import InputError
+from yolo_deploy.errors import InputError, RuntimeFailure
 from yolo_deploy.extras import require
 from yolo_deploy.measure.baseline import Baseline
 from yolo_deploy.runtimes.loading import load, options_for, read_checkpoint
@@ -78,6 +78,14 @@ def _from_onnx(path: Path) -> Source:
 
     def baseline() -> Baseline:
         runner = load(path, device="cpu", precision=metadata.precision, concurrency=1)
+        passed = metadata.parity.passed_in if metadata.parity else ()
+        if passed and not metadata.fingerprint and not any(runner.runtime in x for x in passed):
+            runner.close()
+            raise RuntimeFailure(
+                f"{path} was never checked in {runner.runtime}, so what it gives there cannot be "
+                f"the reference. Install a runtime that it passed in ({', '.join(passed)}), or "
+                "start from the checkpoint."
+            )
         return Baseline.of(path.name, runner)
 
     return Source(path.name, path, metadata, True, network, baseline)

@@ -16,7 +16,7 @@ from yolo_deploy.export.source import open_source
 from yolo_deploy.files import StrPath, require_writable
 from yolo_deploy.measure.baseline import Baseline
 from yolo_deploy.measure.parity import ParityError
-from yolo_deploy.runtimes.loading import options_for, run_artifact
+from yolo_deploy.runtimes.loading import load, options_for, run_artifact
 from yolo_deploy.spec.artifacts import read_metadata, sidecar, update_metadata
 from yolo_deploy.spec.kinds import LIMITS, FileKind
 from yolo_deploy.spec.metadata import Metadata
@@ -60,8 +60,9 @@ def verify(
     if record:
         _require_recordable(artifact)
     options = options_for(against or artifact, [against or artifact], options)
-    # A runtime that failed before is tried again only if it is asked for by name.
-    metadata = structs.replace(stored, parity=None if runtime else stored.parity, expected=None)
+    metadata = structs.replace(stored, expected=None)
+    if runtime and stored.parity:  # a runtime that failed before is tried again if it is named
+        metadata = structs.replace(metadata, parity=structs.replace(stored.parity, failed_in=()))
     way = Way(runtime, device, precision)
 
     if against:
@@ -70,9 +71,8 @@ def verify(
         pictures = _unseen(listed_images(images), stored, baseline)
         checked = _check(checker, artifact, metadata, pictures, way)
     else:  # the file's own network stands in for its source
-        with run_artifact(
-            artifact, metadata, runtime, device, precision or stored.precision
-        ) as own:
+        precision = precision or stored.precision
+        with load(artifact, runtime=runtime, device=device, precision=precision) as own:
             checker = Checker.of(Baseline.of(artifact.name, own), metadata, expect, tolerance)
             checked = _check(checker, artifact, metadata, [], way)
     failed_in = checked.failed_in
@@ -107,7 +107,7 @@ def _require_recordable(artifact: Path) -> None:
     path = sidecar(artifact) if FileKind.of(artifact) is FileKind.ENGINE else artifact
     if not os.access(path, os.W_OK):
         raise InputError(f"{path} is read-only")
-    require_writable(path)
+    require_writable(path.resolve())
 
 
 def _records(stored: Metadata, checked: Metadata) -> dict[str, object]:

@@ -27,6 +27,7 @@ MISSES, MOST_MISSES = 0.1, 0.2  # the share without a partner: as a rule, and at
 LEAST_IMAGES, LEAST_BOXES = 16, 16
 BATCH_DRIFT = 2  # times the error that the same image has on its own
 EVERY_BATCH_UP_TO = 8
+RARE_TIES = 0.01  # the share of all boxes that ties may move in one runtime and not in another
 
 
 class ParityError(InputError):
@@ -71,6 +72,8 @@ def check_parity(
         if len(pool) < metadata.max_batch:
             pool.append((probe, output))
     boxes_compared = check.settle_what_counts()
+    faint_misses = check.faint_misses / (check.clear.count + check.faint.count)
+    _hold_to_other_runtime(faint_misses, check)
     own_conf = metadata.fixed_thresholds[0] if metadata.fixed_thresholds else metadata.conf
     low_conf, high_conf = sorted([own_conf, DEFAULT_CONF])
     agreed = agreement(theirs, ours, judging_threshold(theirs, low_conf))
@@ -103,6 +106,7 @@ def check_parity(
         matched_detections=agreed.reference_matched,
         resize_error=check.resize_error,
         runtimes=(check.where,),
+        faint_misses=faint_misses,
         largest_batch=max(sizes, default=1),
         batch_sizes=tuple(sorted({1, *sizes})),
         conf=agreed.conf,
@@ -135,6 +139,7 @@ class _Check:
     graph_resize: Callable[[Pixels], Pixels] | None
     clear: _Errors = field(default_factory=_Errors)  # of the boxes that always count
     faint: _Errors = field(default_factory=_Errors)  # of boxes under `LOW_CONF` on both sides
+    faint_misses: int = 0  # faint boxes that are past the limits
     only_faint: bool = False  # whether the images gave no other boxes to compare
     resize_error: int | None = None
     sound: set[int] = field(default_factory=set)  # hashes of the results that the loop gave too
@@ -267,6 +272,9 @@ class _Check:
             clear |= _error(theirs.classes, ours.classes).max(axis=1)[:, None] > self.limits.scores
         self.clear.add(scores[clear], boxes[clear])
         self.faint.add(scores[~clear], boxes[~clear])
+        if self.limits:
+            wrong = (scores > self.limits.scores) | (boxes > self.limits.boxes)
+            self.faint_misses += int(wrong[~clear].sum())
 
     def _hold_to_limits(self, batch: int) -> None:
         scores, boxes = self.errors.scores, self.errors.boxes
@@ -276,6 +284,18 @@ class _Check:
                 f"{limits.scores:.2g}) and {boxes:.2g} in boxes (limit {limits.boxes:.2g})",
                 batch,
             )
+
+
+def _hold_to_other_runtime(faint_misses: float, check: _Check) -> None:
+    """Ties move faint boxes about as often in every runtime. A fault moves them in only one."""
+    other = check.runner.metadata.parity
+    if not other or other.runtime == check.runner.runtime:
+        return
+    if faint_misses > 2 * other.faint_misses + RARE_TIES:
+        raise check.failure(
+            f"the network differs from {check.baseline.name} in {faint_misses:.0%} of its boxes. "
+            f"Their scores are faint here, but in {other.runtime} {other.faint_misses:.0%} differ"
+        )
 
 
 def _require_enough(agreed: Agreement, images: int, name: str) -> None:

@@ -16,7 +16,7 @@ from yolo_deploy.spec.spec import Size
 MOST_BOXES = 64
 PATCHES = {3: 127, 10: 79, 37: 49}  # patches across the image: their range in grey levels
 SLACK = 1e-3  # added to the limits, so that `load` refuses only an error that matters
-MOST_FAINT_MISSES = 0.1  # as a share of all boxes. A tie may tip a box whose score is near 0.
+MOST_FAINT_MISSES = 0.05  # as a share of all boxes. A tie may tip a box whose score is near 0.
 
 
 def take_fingerprint(runner: Stages) -> bytes:
@@ -24,17 +24,19 @@ def take_fingerprint(runner: Stages) -> bytes:
     return _rows(runner).astype("<f4").tobytes()
 
 
-def matches(runner: Stages, fingerprint: bytes, tolerance: float) -> bool:
+def matches(runner: Stages, fingerprint: bytes) -> bool:
     """Whether the model gives here what it gave where its fingerprint was taken."""
     ours = _rows(runner)
     if len(fingerprint) != 4 * ours.size:
         return False
     theirs = np.frombuffer(fingerprint, "<f4").reshape(ours.shape)
+    parity = runner.metadata.parity
+    tolerance, usual_misses = (parity.tolerance, parity.faint_misses) if parity else (1, 0)
     limits = np.minimum(tolerance * np.array(LIMITS[runner.precision] or np.inf), LOOSEST_LIMITS)
     allowed = 2 * limits.repeat([2, 4]) + SLACK  # each of the two runtimes may be off by the limit
     right = (np.abs(ours - theirs) <= allowed * np.maximum(np.abs(theirs), 1)).all(axis=1)
     clear = np.maximum(ours[:, 1], theirs[:, 1]) >= LOW_CONF
-    return bool(right[clear].all() and (~right).mean() <= MOST_FAINT_MISSES)
+    return bool(right[clear].all() and (~right).mean() <= 2 * usual_misses + MOST_FAINT_MISSES)
 
 
 def _rows(runner: Stages) -> Floats:

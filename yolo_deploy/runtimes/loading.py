@@ -185,7 +185,7 @@ def _check_if_unverified(runner: Runner, path: Path) -> None:
     where = f"{runner.runtime} on {runner.device.partition(':')[0]}"
     if parity and where in parity.passed_in:
         return
-    if fingerprint and not matches(runner, fingerprint, parity.tolerance if parity else 1):
+    if fingerprint and not matches(runner, fingerprint):
         way_out = f"It passed in {' and '.join(parity.passed_in)}: use that. " if parity else ""
         raise RuntimeFailure(
             f"{where} gives wrong results for {path}: on a test image, its network differs from "

@@ -64,10 +64,10 @@ def update_metadata(path: Path, records: Mapping[str, object]) -> None:
         return to_json(msgspec.json.decode(text) | records)
 
     if FileKind.of(path) is FileKind.ENGINE:
-        with staged(sidecar(path)) as scratch:
+        with staged(sidecar(path).resolve()) as scratch:
             scratch.write_text(updated(read_text(sidecar(path))), "utf-8")
         return
-    with staged(path) as scratch:
+    with staged(path.resolve()) as scratch:  # through a link, to the file that it names
         with shutil.copyfile(path, scratch).open("rb+") as file:
             text, old_entry = _find_entry(file)
             file.seek(old_entry.stop)

@@ -48,6 +48,7 @@ class Parity(Struct, frozen=True, kw_only=True):
     unverified_in: tuple[str, ...] = ()  # those that were installed, and could not load it
     failed_in: tuple[str, ...] = ()  # those that gave wrong results, and must never run it
     passed_earlier: tuple[str, ...] = ()  # those that passed an earlier check, and missed this one
+    faint_misses: float = 0  # the share of all boxes that differ, and are too faint to count
     largest_batch: int | None = None
     batch_sizes: tuple[int, ...] = ()  # if empty, every size up to the largest ran
     conf: float = DEFAULT_CONF  # the threshold of the four counts of detections

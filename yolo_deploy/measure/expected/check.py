@@ -19,6 +19,7 @@ from yolo_deploy.spec.metadata import Expected, Metadata
 from yolo_deploy.spec.spec import Spec
 
 EXACT_ENOUGH = ("fp32", "fp16")  # the noise of a lower precision would hide a wrong dialect
+NO_NOISE = 1e-3  # in scores
 
 
 def check_expected(network: Baseline, metadata: Metadata, expected: ExpectedFile) -> Expected:
@@ -43,16 +44,12 @@ def check_expected(network: Baseline, metadata: Metadata, expected: ExpectedFile
     decoded = [_decode(network, metadata, photo) for photo in expected.photos]
     comparison = Comparison(decoded)
     if wrong := comparison.wrong_values():
-        raise _failed(expected, describe_values(wrong, comparison))
+        where = f"the largest error is in {comparison.worst_photo.path.name}"
+        raise _failed(expected, f"{describe_values(wrong, comparison)}; {where}")
     lists = _check_lists(comparison, spec, expected)
 
-    # A graph that resizes its own input cannot be fed in another way.
-    takes_frames = network.size != spec.size
-    rivals = [] if takes_frames else untested.preprocessing_rivals(network, decoded, spec)
-    if better := next((rival for rival in rivals if rival.fits_better), None):
-        setting = f"{better.key} = {json.dumps(better.value)}"
-        raise _failed(expected, f"the dialect comes near, but `{setting}` comes much nearer")
-    open_keys = [rival.key for rival in rivals] + untested.untested_rules(comparison, spec)
+    open_keys = _check_preprocessing(network, comparison, spec, expected)
+    open_keys += untested.untested_rules(comparison, spec)
     return Expected(
         file=expected.path.name,
         network=network.name,
@@ -100,13 +97,29 @@ def _decode(network: Baseline, metadata: Metadata, photo: Photo) -> Decoded:
     return Decoded(photo, network.finite_output(frame), metadata.spec)
 
 
+def _check_preprocessing(
+    network: Baseline, comparison: Comparison, spec: Spec, expected: ExpectedFile
+) -> list[str]:
+    """Fail if another way to feed the network fits better. Return the keys that stay open."""
+    # A slightly wrong mean or std looks just like noise.
+    open_keys = ["divisor", "mean", "std"] if comparison.score_error > NO_NOISE else []
+    if network.size != spec.size:  # a graph that resizes its input cannot be fed in another way
+        return [*untested.preprocessing_values(spec.dialect), *open_keys]
+    rivals = untested.preprocessing_rivals(network, comparison.photos, spec)
+    if better := next((rival for rival in rivals if rival.fits_better), None):
+        setting = f"{better.key} = {json.dumps(better.value)}"
+        raise _failed(expected, f"the dialect comes near, but `{setting}` comes much nearer")
+    return [rival.key for rival in rivals] + open_keys
+
+
 def _check_lists(comparison: Comparison, spec: Spec, expected: ExpectedFile) -> Lists:
     conf = comparison.threshold(spec.dialect)
     by_photo = [comparison.list_of(each, spec.dialect, conf) for each in comparison.photos]
     if differences(lists := Lists.total(by_photo)):
         worst = expected.photos[by_photo.index(max(by_photo, key=differences))]
         where = f"most in {worst.path.name}; conf {conf:.3g}, iou {spec.dialect.iou:g}"
-        raise _failed(expected, f"{describe_lists(lists)} ({where})")
+        cap = "" if lists.missing else ". If your code keeps only its best N, give --max-det N"
+        raise _failed(expected, f"{describe_lists(lists)} ({where}){cap}")
     return lists
 
 

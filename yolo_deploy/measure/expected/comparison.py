@@ -10,6 +10,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from yolo_deploy.measure.expected.decoded import Decoded
+from yolo_deploy.measure.expected.file import Photo
 from yolo_deploy.measure.selection import ROUNDING, Lists, Noise, Rules
 from yolo_deploy.spec.kinds import Limits
 from yolo_deploy.spec.spec import Dialect
@@ -65,6 +66,16 @@ class Comparison:
             boxes=float(box_errors[~self._wrong_box].max(initial=0)) + ROUNDING,
         )
 
+    @property
+    def worst_photo(self) -> Photo:
+        """The photo whose boxes, scores or classes are furthest from the user's."""
+
+        def error(each: Decoded) -> float:
+            errors = each.box_errors(), each.score_errors(), each.class_gaps()
+            return max(float(np.abs(kind).max(initial=0)) for kind in errors)
+
+        return max(self.photos, key=error).photo
+
     def wrong_values(self, *, any_class: bool = False) -> Counter[str]:
         """How many of the user's detections have a box, score or class that the network lacks.
 
@@ -85,6 +96,17 @@ class Comparison:
             [each.value(dialect.threshold_on, each.theirs) for each in self.photos]
         )
         return float(kept.min()) - ROUNDING
+
+    def least_conf(self) -> float:
+        """The highest `min_box_conf` that lets all the user's boxes by."""
+        confs = np.concatenate([each.value("conf", each.theirs) for each in self.photos])
+        return float(np.clip(confs.min() - ROUNDING, 0, 1))
+
+    def least_iou(self, dialect: Dialect) -> float:
+        """The most that two of the user's boxes overlap. A higher threshold only lets more by."""
+        overlaps = (each.overlaps(each.theirs, each.theirs, dialect) for each in self.photos)
+        most = max(float(np.triu(pairs, 1).max(initial=0)) for pairs in overlaps)
+        return min(most + ROUNDING, 1)
 
     def lists(self, dialect: Dialect, give_up_at: float = np.inf) -> Lists:
         """Compare with the lists that these rules make, stopping at this many differences."""

@@ -4,7 +4,7 @@ A setting is untested if another value for it gives the user's detections just a
 """
 
 import bisect
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple
 
@@ -92,11 +92,23 @@ def untested_rules(comparison: Comparison, spec: Spec) -> list[str]:
     dialect, values = spec.dialect, list_rules(spec)
     if dialect.candidates == "best-box":  # each cell has only one box to keep
         values.pop("one_per_cell", None)
-    for key in ("min_box_conf", "iou"):
-        if (own := getattr(dialect, key)) is not None:
-            values[key] = [own - THRESHOLD_STEP, own + THRESHOLD_STEP]
-    fitting = (key for key, _, other in _others(dialect, values) if comparison.fits(other))
-    return list(dict.fromkeys(fitting))
+    # A floor under the user's threshold would change nothing at that threshold.
+    floor = dialect.min_box_conf or comparison.threshold(dialect)
+    floors = [floor - THRESHOLD_STEP] if dialect.min_box_conf else []
+    thresholds = {
+        "min_box_conf": [*floors, floor + THRESHOLD_STEP],
+        "iou": [dialect.iou - THRESHOLD_STEP, dialect.iou + THRESHOLD_STEP],
+    }
+    open_keys = [key for key, _, other in _others(dialect, thresholds) if comparison.fits(other)]
+    for key, _, other in _others(dialect, values):
+        # Another rule may fit only together with another threshold.
+        refits: list[dict[str, float]] = [{}, {"iou": comparison.least_iou(other)}]
+        if other.threshold_on != dialect.threshold_on == "conf":
+            refits.append({"min_box_conf": comparison.least_conf()})
+        fitting = (each for each in refits if comparison.fits(structs.replace(other, **each)))
+        if (refit := next(fitting, None)) is not None:
+            open_keys += [key, *refit]
+    return [key for key in Dialect.__struct_fields__ if key in open_keys]
 
 
 def fitting_range(comparison: Comparison, dialect: Dialect, key: str) -> tuple[float, float]:
@@ -114,25 +126,29 @@ def fitting_range(comparison: Comparison, dialect: Dialect, key: str) -> tuple[f
     return last([x for x in hundredths[::-1] if x < own]), last([x for x in hundredths if x > own])
 
 
-def preprocessing_rivals(network: Baseline, photos: Sequence[Decoded], spec: Spec) -> list[Rival]:
-    """The single changes to the resize, the letterbox or the channels that fit the detections.
-
-    A wrong resize filter can move the scores as little as another JPEG decoder does. So the
-    errors of each change are compared with the dialect's own, and not with a limit.
-    """
-    dialect = spec.dialect
+def preprocessing_values(dialect: Dialect) -> dict[str, Sequence[Any]]:
+    """The values to try for each key that changes the pixels which the network is given."""
     values: dict[str, Sequence[Any]] = {"resize": choices("resize"), "letterbox": [False, True]}
     if dialect.channels != "grey":
         values["channels"] = ["rgb", "bgr"]
     if dialect.letterbox:
         values |= {key: choices(key) for key in ("letterbox_align", "letterbox_rounding")}
         values["pad_value"] = PAD_VALUES
+    return values
+
+
+def preprocessing_rivals(network: Baseline, photos: Sequence[Decoded], spec: Spec) -> list[Rival]:
+    """The single changes to the resize, the letterbox or the channels that fit the detections.
+
+    A wrong resize filter can move the scores as little as another JPEG decoder does. So the
+    errors of each change are compared with the dialect's own, and not with a limit.
+    """
     # The largest photos come first, since they show most of the resize.
     telling = [each for each in photos if len(each.theirs.cell)]
     telling.sort(key=lambda each: -max(each.photo.size))
 
     rivals = []
-    for key, value, other in _others(dialect, values):
+    for key, value, other in _others(spec.dialect, preprocessing_values(spec.dialect)):
         own, theirs = np.full((2, 2), ROUNDING)
         for each in telling[:MOST_PHOTOS]:
             frame = _frame(each, other, swapped=key == "channels")
@@ -148,7 +164,7 @@ def preprocessing_rivals(network: Baseline, photos: Sequence[Decoded], spec: Spe
 
 
 def _others(
-    dialect: Dialect, values: dict[str, Sequence[Any]]
+    dialect: Dialect, values: Mapping[str, Sequence[Any]]
 ) -> Iterator[tuple[str, Any, Dialect]]:
     """Each key and value that makes another valid dialect, and that dialect."""
     for key, options in values.items():

@@ -15,8 +15,8 @@ from yolo_deploy.measure.identify.variations import (
     values_of,
     variants,
 )
-from yolo_deploy.measure.selection import ROUNDING, Lists
-from yolo_deploy.spec.spec import Dialect, Spec
+from yolo_deploy.measure.selection import Lists
+from yolo_deploy.spec.spec import Spec
 
 # Tenths and then twentieths, each from the middle outwards.
 ROUND_VALUES = [
@@ -29,15 +29,13 @@ def find_list_rules(comparison: Comparison, spec: Spec) -> tuple[Spec, Lists]:
 
     A rule differs from its usual value, the dialect's default, only where the lists demand it.
     """
-    confs = np.concatenate([each.value("conf", each.theirs) for each in comparison.photos])
-    least_conf = float(np.clip(confs.min() - ROUNDING, 0, 1))
     # With a threshold on the conf, a least conf could only repeat it.
-    floors = [None] if spec.dialect.score == "conf" else [None, least_conf]
+    floors = [None] if spec.dialect.score == "conf" else [None, comparison.least_conf()]
     spec = changed(spec, values_of(DEFAULT, LIST_KEYS))
     rules = variants(spec, product(**list_rules(spec), min_box_conf=floors))
     best, fewest = spec, np.inf
     for rule in sorted(rules, key=_unusualness):
-        rule = changed(rule, {"iou": _least_iou(comparison, rule.dialect)})
+        rule = changed(rule, {"iou": comparison.least_iou(rule.dialect)})
         if (count := differences(comparison.lists(rule.dialect, fewest))) < fewest:
             best, fewest = rule, count
         if not fewest:
@@ -52,13 +50,6 @@ def find_list_rules(comparison: Comparison, spec: Spec) -> tuple[Spec, Lists]:
 def _unusualness(rule: Spec) -> tuple[int, float, int]:
     changes = distance(only(rule.dialect, LIST_KEYS), DEFAULT)
     return changes, rule.dialect.min_box_conf or 0, oddity(rule)
-
-
-def _least_iou(comparison: Comparison, dialect: Dialect) -> float:
-    """The most that two of the user's boxes overlap. A higher threshold can only let more by."""
-    overlaps = (each.overlaps(each.theirs, each.theirs, dialect) for each in comparison.photos)
-    most = max(float(np.triu(pairs, 1).max(initial=0)) for pairs in overlaps)
-    return min(most + ROUNDING, 1)
 
 
 def _rounded(comparison: Comparison, spec: Spec, key: str) -> Spec:
