@@ -134,6 +134,23 @@ while True:
 """
 
 
+SWAP = """
+import gc, signal, sys, yolo_deploy
+
+signal.signal(signal.SIGINT, lambda *_: print("handled"))
+runners = [yolo_deploy.load(sys.argv[1], runtime="openvino") for _ in range(3)]
+while runners:
+    runners.pop(0).close()
+    gc.collect()
+signal.raise_signal(signal.SIGINT)
+"""
+
+
+def test_a_signal_is_handled_after_models_are_replaced(swatch_onnx):
+    command = [sys.executable, "-c", SWAP, swatch_onnx]
+    assert subprocess.run(command, capture_output=True, text=True, check=True).stdout == "handled\n"
+
+
 def test_close_in_a_real_signal_handler():
     result = run(ON_SIGNAL, MODEL)
     assert (result.returncode, result.stderr) == (7, "")

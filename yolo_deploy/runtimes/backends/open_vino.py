@@ -27,7 +27,7 @@ from yolo_deploy.spec.tensors import (
 
 def has_bf16() -> bool:
     """Whether this CPU has AVX-512 BF16 or AMX."""
-    return "BF16" in require("openvino").Core().get_property("CPU", "OPTIMIZATION_CAPABILITIES")
+    return "BF16" in _core().get_property("CPU", "OPTIMIZATION_CAPABILITIES")
 
 
 class OpenVinoBackend(Backend):
@@ -39,7 +39,7 @@ class OpenVinoBackend(Backend):
         super().__init__(path, metadata, settings)
         lowered = settings.precision == "bf16"
         _keep_thread_pool()
-        core = require("openvino").Core()
+        core = _core()
         config = {
             "PERFORMANCE_HINT": "LATENCY",
             "INFERENCE_NUM_THREADS": settings.threads or default_threads() or 0,
@@ -85,12 +85,24 @@ class OpenVinoBackend(Backend):
 
 
 @functools.cache
+def _core() -> Any:
+    """The one Core of this process, which is never freed.
+
+    Each Core gives its thread a stack for signal handlers. If two are freed in the wrong order, the
+    thread is left with a stack that is gone, and the next Ctrl-C crashes the process.
+    """
+    core = require("openvino").Core()
+    never_free(core)
+    return core
+
+
+@functools.cache
 def _keep_thread_pool() -> None:
     """TBB ends its threads with the last compiled model, which aborts a forked child."""
     ov = require("openvino")
     value = ov.opset13.parameter([1], ov.Type.f32)
     model = ov.Model([ov.opset13.relu(value)], [value])
-    never_free(ov.Core().compile_model(model, "CPU", {"ENABLE_CPU_PINNING": False}))
+    never_free(_core().compile_model(model, "CPU", {"ENABLE_CPU_PINNING": False}))
 
 
 def _name(port: Any) -> str:
