@@ -19,8 +19,9 @@ PHOTO = $$($(DEMO_ENV)/bin/python -c "import skimage; print(skimage.data_dir)")/
 CHECKPOINT := yolo_deploy/bundled/*.safetensors
 
 # Those that take seconds, and between them touch every dependency.
-QUICK_TESTS := tests/spec tests/data tests/graph tests/test_files.py tests/cli/test_predict*.py \
-	tests/runtimes/test_stream.py tests/export/passes/test_winograd.py tests/export/tuning
+QUICK_TESTS := tests/spec tests/images tests/video tests/datasets tests/graph tests/test_files.py \
+	tests/cli/test_predict*.py tests/cli/test_saving.py \
+	tests/runner/test_stream.py tests/passes/test_winograd.py tests/export/tuning
 
 .PHONY: demo test lint test-scale test-install test-node test-lowest gpu-check
 

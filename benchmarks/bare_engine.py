@@ -10,10 +10,10 @@ import numpy as np
 from msgspec import structs
 
 from yolo_deploy import Runner
+from yolo_deploy.backends.base import Frame, Settings, Thresholds
+from yolo_deploy.backends.tensor_rt import TensorRTBackend
 from yolo_deploy.export.engine import build_engine, choose_builder
-from yolo_deploy.export.onnx_file import read_part, save
-from yolo_deploy.runtimes.backends.base import Frame, Settings, Thresholds
-from yolo_deploy.runtimes.backends.tensor_rt import TensorRTBackend
+from yolo_deploy.passes.onnx_file import read_part, save
 from yolo_deploy.spec import reference
 from yolo_deploy.spec.artifacts import read_metadata
 from yolo_deploy.spec.metadata import Builder

@@ -23,6 +23,7 @@ from benchmarks import alternatives
 from benchmarks.common import interleave, photos, quartiles
 from benchmarks.in_ncnn import in_ncnn
 from benchmarks.network import paper_network
+from yolo_deploy.backends.open_vino import has_bf16
 from yolo_deploy.export import optimize, to_engine
 from yolo_deploy.export.job import export
 from yolo_deploy.export.quiet import quiet
@@ -30,8 +31,7 @@ from yolo_deploy.export.source import from_checkpoint, open_source
 from yolo_deploy.extras import require, versions
 from yolo_deploy.measure.footprint import cpu_name
 from yolo_deploy.measure.plots import plot_bars
-from yolo_deploy.runtimes.backends.open_vino import has_bf16
-from yolo_deploy.runtimes.health import gpu_names
+from yolo_deploy.runner.doctor import gpu_names
 
 ROUNDS = 30
 TUTORIAL = "fp32, tutorial: eager PyTorch"

@@ -24,12 +24,12 @@ import yolo_deploy
 from benchmarks.alternatives import nms
 from benchmarks.common import interleave, photos
 from yolo_deploy import Runner
-from yolo_deploy.data.letterbox import place
+from yolo_deploy.cli.prediction import Prediction
 from yolo_deploy.export import optimize
-from yolo_deploy.export.onnx_file import read_part, save
 from yolo_deploy.extras import require, versions
+from yolo_deploy.images.letterbox import place
 from yolo_deploy.measure.footprint import cpu_name
-from yolo_deploy.runtimes.prediction import Prediction
+from yolo_deploy.passes.onnx_file import read_part, save
 from yolo_deploy.spec import reference
 from yolo_deploy.spec.spec import Size, Spec
 from yolo_deploy.spec.tensors import NETWORK_INPUT, NETWORK_OUTPUT

@@ -17,19 +17,19 @@ import yolo_deploy
 from benchmarks.bare_engine import bare_runner
 from benchmarks.network import paper_network
 from yolo_deploy import Runner
+from yolo_deploy.backends import driver
+from yolo_deploy.backends.table import BUILDERS
+from yolo_deploy.backends.trt_library import library
 from yolo_deploy.export.engine import architectures
 from yolo_deploy.export.job import export
 from yolo_deploy.export.source import Source, from_checkpoint
+from yolo_deploy.images.textures import textured
 from yolo_deploy.measure.latency import Case, measure
-from yolo_deploy.measure.parity import check_parity
-from yolo_deploy.measure.textures import textured
 from yolo_deploy.networks.checkpoint import Checkpoint
-from yolo_deploy.runtimes.backends import driver
-from yolo_deploy.runtimes.backends.table import BUILDERS
-from yolo_deploy.runtimes.backends.trt_library import library
-from yolo_deploy.runtimes.health import examine, gpu_names
-from yolo_deploy.runtimes.loading import run_checkpoint
+from yolo_deploy.runner.doctor import examine, gpu_names
+from yolo_deploy.runner.loading import run_checkpoint
 from yolo_deploy.spec.spec import Size
+from yolo_deploy.verify.parity import check_parity
 
 CALLERS = 2
 BARE = "{} fp16, bare + NumPy"

@@ -14,10 +14,10 @@ from pathlib import Path
 from xml.etree import ElementTree
 
 from yolo_deploy import __version__
+from yolo_deploy.backends import driver
 from yolo_deploy.extras import versions
 from yolo_deploy.measure.footprint import cpu_name
-from yolo_deploy.runtimes.backends import driver
-from yolo_deploy.runtimes.health import driver_cuda, examine, gpu_names, problems
+from yolo_deploy.runner.doctor import driver_cuda, examine, gpu_names, problems
 
 MOST_FAILURES = 5
 
@@ -48,7 +48,7 @@ def tests() -> Iterator[str]:
     with tempfile.TemporaryDirectory() as folder:
         results = Path(folder, "results.xml")
         pytest = [sys.executable, "-m", "pytest", "-q", "-m", "gpu", f"--junitxml={results}"]
-        command = [*pytest, "--continue-on-collection-errors", "tests/runtimes"]
+        command = [*pytest, "--continue-on-collection-errors", "tests/runner", "tests/backends"]
         if status := subprocess.run(command).returncode:
             yield f"FAILED: pytest ended with status {status}"
         if results.exists():

@@ -6,7 +6,7 @@ import numpy as np
 from torch import nn
 
 from benchmarks.alternatives import Array, Network
-from yolo_deploy.networks.folding import fold_batch_norms
+from yolo_deploy.backends.folding import fold_batch_norms
 
 FP32_FOLLOWS = bytes(4)
 

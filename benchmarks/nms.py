@@ -23,8 +23,8 @@ from torch import nn
 
 import yolo_deploy
 from benchmarks.common import interleave
+from yolo_deploy.backends.trt_library import library
 from yolo_deploy.export.engine import build_engine
-from yolo_deploy.runtimes.backends.trt_library import library
 from yolo_deploy.spec.artifacts import read_metadata
 
 CASES = [("aladdinpersson", 7, 2), ("motokimura", 7, 2), ("abeardear", 14, 2), ("darknet", 7, 3)]

@@ -16,7 +16,7 @@ import numpy as np
 from faster_coco_eval import COCO, COCOeval_faster
 
 from benchmarks.common import interleave, quartiles
-from yolo_deploy.data.labels import Sample
+from yolo_deploy.datasets import Sample
 from yolo_deploy.measure.accuracy import evaluate
 from yolo_deploy.measure.thresholds import best_conf, operating_point
 from yolo_deploy.spec.reference import Found

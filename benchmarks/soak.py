@@ -3,7 +3,7 @@
     python -m benchmarks.soak MODEL RUNTIME [CALLS]
 
 Fails on a wrong or mixed result, or if memory grows by 2% after the first tenth of the calls.
-tests/data/format-1/swatches.onnx is a model small enough to take only minutes.
+tests/fixtures/format-1/swatches.onnx is a model small enough to take only minutes.
 """
 
 import asyncio

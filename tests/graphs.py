@@ -6,7 +6,7 @@ import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
-from yolo_deploy.export.onnx_file import session_of
+from yolo_deploy.passes.onnx_file import session_of
 
 
 def tamper(model, tensor, operator, constant, **attributes):

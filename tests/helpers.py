@@ -8,7 +8,7 @@ from PIL import Image
 from tests.swatches import CELL, NAMES, lit_cells, scene
 
 ROOT = Path(__file__).parents[1]
-DATA = ROOT / "tests" / "data"
+DATA = ROOT / "tests" / "fixtures"
 
 
 class Result(NamedTuple):

@@ -5,7 +5,7 @@ import json
 import numpy as np
 from PIL import Image
 
-from yolo_deploy.data.framing import from_frame, to_frame
+from yolo_deploy.images.preprocess import from_frame, to_frame
 from yolo_deploy.spec import reference
 from yolo_deploy.spec.spec import BOX_FIELDS, Dialect, Size, Spec
 

@@ -4,7 +4,7 @@ import pickle
 import pytest
 
 from yolo_deploy import InputError, RuntimeFailure
-from yolo_deploy.measure.parity import ParityError
+from yolo_deploy.verify.parity import ParityError
 
 
 class TwoArguments(InputError):

@@ -27,24 +27,24 @@ silence_telemetry()
 
 if TYPE_CHECKING:
     from yolo_deploy import export
-    from yolo_deploy.data.detections import Detections
-    from yolo_deploy.data.footage import frames
-    from yolo_deploy.data.frame import Frame
-    from yolo_deploy.data.images import read_picture
-    from yolo_deploy.data.sources import find_files
-    from yolo_deploy.runtimes.loading import load
-    from yolo_deploy.runtimes.runner import Runner
+    from yolo_deploy.images.detections import Detections
+    from yolo_deploy.images.find import find_files
+    from yolo_deploy.images.read import read_picture
+    from yolo_deploy.runner.loading import load
+    from yolo_deploy.runner.runner import Runner
     from yolo_deploy.spec.options import BUNDLED
+    from yolo_deploy.video.frame import Frame
+    from yolo_deploy.video.open import frames
 else:
     _HOMES = {
         "BUNDLED": "spec.options",
-        "Detections": "data.detections",
-        "find_files": "data.sources",
-        "Frame": "data.frame",
-        "frames": "data.footage",
-        "read_picture": "data.images",
-        "Runner": "runtimes.runner",
-        "load": "runtimes.loading",
+        "Detections": "images.detections",
+        "find_files": "images.find",
+        "Frame": "video.frame",
+        "frames": "video.open",
+        "read_picture": "images.read",
+        "Runner": "runner.runner",
+        "load": "runner.loading",
     }
 
     def __getattr__(name: str) -> object:

@@ -1,4 +1,4 @@
-from yolo_deploy.runtimes.health import gpu_names
+from yolo_deploy.runner.doctor import gpu_names
 
 
 def test_doctor(cli):

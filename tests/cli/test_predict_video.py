@@ -18,8 +18,8 @@ import pytest
 from tests.clips import Camera, film
 from tests.helpers import DATA, ROOT
 from tests.swatches import NAMES, lit_cells
-from yolo_deploy.data.footage import open_footage
-from yolo_deploy.data.recording import Recorder
+from yolo_deploy.video.open import open_footage
+from yolo_deploy.video.write import Recorder
 
 MODEL = DATA / "format-1" / "swatches.onnx"
 UNEVEN = [0, 33, 70, 400, 410, 450, 1200, 1230, 1260, 1900, 1933]

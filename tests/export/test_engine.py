@@ -9,9 +9,9 @@ from torch import nn
 
 from benchmarks import nms
 from yolo_deploy import InputError
+from yolo_deploy.backends.trt_library import library
 from yolo_deploy.export import to_engine, to_onnx
 from yolo_deploy.export.engine import architectures
-from yolo_deploy.runtimes.backends.trt_library import library
 
 PAGE = (Path(__file__).parents[2] / "docs/gpu.md").read_text("utf-8")
 NAMED = re.findall(r"\d+\.\d", re.search(r"\| `--architecture [^|]*\|([^|]*)\|", PAGE)[1])

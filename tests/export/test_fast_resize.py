@@ -8,9 +8,9 @@ from tests.frames import in_pillow, noise
 from tests.graphs import edited
 from tests.helpers import DATA
 from tests.swatches import scene
-from yolo_deploy.data import resize
 from yolo_deploy.export import optimize, to_engine
 from yolo_deploy.export.tuning import measuring, search
+from yolo_deploy.images import resize
 from yolo_deploy.measure.footprint import Footprint
 from yolo_deploy.spec.artifacts import read_metadata
 

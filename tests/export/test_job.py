@@ -14,8 +14,9 @@ from torch import nn
 import yolo_deploy
 from tests.swatches import OPTIONS, Swatches, assert_scene, scene
 from yolo_deploy import YoloDeployError
-from yolo_deploy.export import onnx_file, to_engine, to_onnx
-from yolo_deploy.runtimes.health import gpu_names
+from yolo_deploy.export import to_engine, to_onnx
+from yolo_deploy.passes import onnx_file
+from yolo_deploy.runner.doctor import gpu_names
 from yolo_deploy.spec.artifacts import read_metadata
 
 

@@ -17,11 +17,11 @@ from torchvision.ops import batched_nms, nms
 import yolo_deploy
 from tests.helpers import DATA, assert_same_rows, table
 from tests.random_dialects import random_spec
+from yolo_deploy.backends.interpreter import Interpreter
+from yolo_deploy.backends.onnx_runtime import open_session
 from yolo_deploy.extras import require
 from yolo_deploy.graph.detector import back
 from yolo_deploy.graph.limits import check_limits
-from yolo_deploy.networks.interpreter import Interpreter
-from yolo_deploy.runtimes.backends.onnx_runtime import open_session
 from yolo_deploy.spec import reference
 from yolo_deploy.spec.dialects import BUILT_IN, read_dialect
 from yolo_deploy.spec.fitting import fit

@@ -5,10 +5,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
 
-from yolo_deploy.data.framing import to_frame
-from yolo_deploy.data.resize import resample
+from yolo_deploy.backends.interpreter import Interpreter
 from yolo_deploy.graph.detector import front
-from yolo_deploy.networks.interpreter import Interpreter
+from yolo_deploy.images.preprocess import to_frame
+from yolo_deploy.images.resize import resample
 from yolo_deploy.spec import reference
 from yolo_deploy.spec.metadata import Metadata
 from yolo_deploy.spec.spec import Dialect, Size, Spec

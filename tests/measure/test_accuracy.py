@@ -9,7 +9,7 @@ from PIL import Image
 from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
 
-from yolo_deploy.data.labels import Sample, read_labels
+from yolo_deploy.datasets import Sample, read_labels
 from yolo_deploy.measure import pairs
 from yolo_deploy.measure.accuracy import evaluate
 from yolo_deploy.spec.reference import Found

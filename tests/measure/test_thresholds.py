@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from msgspec import structs
 
-from yolo_deploy.data.labels import Sample
+from yolo_deploy.datasets import Sample
 from yolo_deploy.measure.accuracy import evaluate
 from yolo_deploy.measure.thresholds import Thresholds
 from yolo_deploy.spec.reference import Found

@@ -9,7 +9,7 @@ import yolo_deploy
 from tests.swatches import CELL, OPTIONS, Swatches, assert_scene, scene
 from yolo_deploy.errors import InputError
 from yolo_deploy.networks.checkpoint import from_module
-from yolo_deploy.runtimes.loading import run_checkpoint
+from yolo_deploy.runner.loading import run_checkpoint
 
 
 def with_forward(forward):

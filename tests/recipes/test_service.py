@@ -10,7 +10,7 @@ from PIL import Image
 
 import yolo_deploy
 from tests.helpers import ROOT
-from tests.runtimes.held import HeldBackend
+from tests.runner.blocking_backend import HeldBackend
 from tests.swatches import NAMES, lit_cells, scene
 
 

@@ -19,7 +19,7 @@ from tritonclient.utils import InferenceServerException, np_to_triton_dtype
 import yolo_deploy
 from yolo_deploy.export.triton.repository import serve_command, write_repository
 
-FORMAT_1 = Path(__file__).parents[1] / "data" / "format-1"
+FORMAT_1 = Path(__file__).parents[1] / "fixtures" / "format-1"
 
 
 @pytest.mark.parametrize(

@@ -2,8 +2,8 @@
 
 import pytest
 
-from tests.data.labels.forms import write
-from yolo_deploy.data.labels import read_labels
+from tests.datasets.forms import write
+from yolo_deploy.datasets import read_labels
 from yolo_deploy.errors import InputError
 from yolo_deploy.spec.dialects import read_dialect
 from yolo_deploy.spec.names import read_names

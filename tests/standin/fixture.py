@@ -8,15 +8,15 @@ import torch
 
 from tests.standin import cuda, onnxruntime, tensorrt, torch_cuda
 from tests.standin.driver import Library
+from yolo_deploy.backends import driver
+from yolo_deploy.backends.trt_library import library
 from yolo_deploy.extras import require
-from yolo_deploy.runtimes.backends import driver
-from yolo_deploy.runtimes.backends.trt_library import library
 
 
 @pytest.fixture
 def standin(monkeypatch, tmp_path):
     """Stand-ins for two GPUs and both TensorRTs. No rule may break, and nothing may leak."""
-    from yolo_deploy.runtimes.backends import resize_kernel  # while cuda.bindings is the real one
+    from yolo_deploy.backends import resize_kernel  # while cuda.bindings is the real one
 
     device = cuda.Runtime()
     monkeypatch.setattr(resize_kernel, "machine_code", lambda sm: (f"SM {sm}".encode(), b"resize"))
@@ -68,6 +68,6 @@ def standin_torch(standin, monkeypatch):
     as_tensor = functools.partial(torch_cuda.as_tensor, standin, torch.as_tensor)
     monkeypatch.setattr(torch, "as_tensor", as_tensor)
     monkeypatch.setattr(torch.version, "cuda", "13.0")
-    on_cpu = "yolo_deploy.runtimes.backends.torch_cuda.torch_device"
+    on_cpu = "yolo_deploy.backends.torch_cuda.torch_device"
     monkeypatch.setattr(on_cpu, lambda settings: torch.device("cpu"))
     return standin

@@ -9,9 +9,9 @@ import numpy as np
 from tests.standin import cuda
 from tests.standin.driver import Library
 from yolo_deploy import Runner
-from yolo_deploy.runtimes.backends import driver, resize_kernel
-from yolo_deploy.runtimes.backends.base import Settings
-from yolo_deploy.runtimes.backends.cuda_backend import CudaBackend, FixedBatch, graph_sizes
+from yolo_deploy.backends import driver, resize_kernel
+from yolo_deploy.backends.base import Settings
+from yolo_deploy.backends.cuda_backend import CudaBackend, FixedBatch, graph_sizes
 
 IN_A_CALL = (
     "cudaGetDevice", "cuCtxGetCurrent", "cudaThreadExchangeStreamCaptureMode", "cudaSetDevice",

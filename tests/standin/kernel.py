@@ -9,7 +9,7 @@ def resize_on_cpu():
     """It takes arrays for the kernel's pointers, and raises if it reads or writes past one."""
     import numba
 
-    from yolo_deploy.runtimes.backends.resize_kernel import resize
+    from yolo_deploy.backends.resize_kernel import resize
 
     cuda = types.ModuleType("cuda")
     cuda.grid, cuda.gridsize = numba.njit(lambda axes: 0), numba.njit(lambda axes: 1)

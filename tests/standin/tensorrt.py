@@ -9,8 +9,8 @@ from pathlib import Path
 from types import SimpleNamespace
 
 from tests.standin.onnxruntime import run_on_device
-from yolo_deploy.runtimes.backends import driver
-from yolo_deploy.runtimes.backends.onnx_runtime import open_session
+from yolo_deploy.backends import driver
+from yolo_deploy.backends.onnx_runtime import open_session
 
 BuilderFlag = enum.IntEnum("BuilderFlag", "TF32 REQUIRE_USER_ALLOCATION")
 NetworkFlag = enum.IntEnum("NetworkFlag", {"STRONGLY_TYPED": 5})

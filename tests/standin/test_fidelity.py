@@ -12,8 +12,8 @@ from cuda.bindings import driver, runtime
 
 from tests.standin import cuda, onnxruntime, tensorrt, torch_cuda
 from tests.standin.driver import Library
+from yolo_deploy.backends import driver as our_driver
 from yolo_deploy.extras import require
-from yolo_deploy.runtimes.backends import driver as our_driver
 
 RUNNING = ["Runtime", "ICudaEngine", "IExecutionContext"]
 BUILDING = ["Builder", "IBuilderConfig", "IOptimizationProfile", "ITimingCache", "OnnxParser"]

@@ -2,7 +2,7 @@ import shutil
 
 import pytest
 
-from tests.data.labels.forms import write, xml
+from tests.datasets.forms import write, xml
 from yolo_deploy.errors import InputError
 from yolo_deploy.training.holdout import divide
 

@@ -7,7 +7,7 @@ from safetensors.torch import load_file
 
 import yolo_deploy
 from tests.helpers import write_scenes, write_voc
-from yolo_deploy.data.labels import read_labels
+from yolo_deploy.datasets import read_labels
 from yolo_deploy.measure.accuracy import Curve
 from yolo_deploy.networks.trained import DIALECT, Blueprint, read_blueprint
 from yolo_deploy.spec.spec import Size, Spec

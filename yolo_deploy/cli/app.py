@@ -15,8 +15,8 @@ import typer
 
 from yolo_deploy import __version__
 from yolo_deploy.cli.repeats import NoRepeats
-from yolo_deploy.data.urls import scheme_of, without_secrets
 from yolo_deploy.errors import YoloDeployError
+from yolo_deploy.images.urls import scheme_of, without_secrets
 
 COMMANDS = {
     "export": "Write a checked ONNX graph or TensorRT engine.",

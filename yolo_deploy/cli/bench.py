@@ -10,15 +10,15 @@ from typer import Argument, Option
 from yolo_deploy import __version__
 from yolo_deploy.cli import flags
 from yolo_deploy.cli.console import progress, say, show, show_json, show_table
-from yolo_deploy.data.sources import find_files
 from yolo_deploy.export.job import export
 from yolo_deploy.export.source import open_source
 from yolo_deploy.extras import versions
 from yolo_deploy.files import scratch_folder
+from yolo_deploy.images.find import find_files
 from yolo_deploy.measure import plots
 from yolo_deploy.measure.bench import Plan, Result, bench
 from yolo_deploy.measure.footprint import cpu_name
-from yolo_deploy.runtimes.health import gpu_names
+from yolo_deploy.runner.doctor import gpu_names
 from yolo_deploy.spec.options import BUNDLED, CheckpointOptions
 
 Counts = list[str] | None

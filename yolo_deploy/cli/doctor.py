@@ -4,7 +4,7 @@ from yolo_deploy.cli import flags
 from yolo_deploy.cli.console import show, show_json, show_table
 from yolo_deploy.extras import versions
 from yolo_deploy.measure.footprint import cpu_name
-from yolo_deploy.runtimes.health import driver_cuda, examine, gpu_names, problems
+from yolo_deploy.runner.doctor import driver_cuda, examine, gpu_names, problems
 
 
 def command(json: flags.Json = False) -> None:

@@ -10,12 +10,12 @@ from typer import Argument, Option
 
 from yolo_deploy.cli import flags
 from yolo_deploy.cli.console import printable, progress, show, show_json, show_table
-from yolo_deploy.data.labels import open_labels
+from yolo_deploy.datasets import open_labels
 from yolo_deploy.errors import InputError, counted
 from yolo_deploy.measure import plots
 from yolo_deploy.measure.accuracy import EVAL_CONF, Accuracy
 from yolo_deploy.measure.evaluation import Evaluation, evaluate_models, require_map
-from yolo_deploy.runtimes.loading import options_for
+from yolo_deploy.runner.loading import options_for
 from yolo_deploy.spec.kinds import FileKind
 from yolo_deploy.spec.options import CheckpointOptions
 

@@ -12,8 +12,8 @@ from typing import Annotated, Any
 
 from typer import Option
 
+from yolo_deploy.backends.table import RUNTIMES
 from yolo_deploy.errors import InputError
-from yolo_deploy.runtimes.backends.table import RUNTIMES
 from yolo_deploy.spec.kinds import LIMITS
 from yolo_deploy.spec.options import CheckpointOptions
 

@@ -9,23 +9,23 @@ from typer import Argument, Option
 
 from yolo_deploy.cli import flags
 from yolo_deploy.cli.console import progress, say, show, show_json, show_table
-from yolo_deploy.data.labels import read_labels
+from yolo_deploy.datasets import read_labels
 from yolo_deploy.errors import InputError, counted
 from yolo_deploy.extras import require
 from yolo_deploy.files import require_file, require_writable, staged
-from yolo_deploy.measure.expected import read_expected
-from yolo_deploy.measure.identify import (
+from yolo_deploy.identify import (
     Identity,
     Match,
     identify_from_detections,
     identify_from_labels,
 )
-from yolo_deploy.measure.identify.network import Network
-from yolo_deploy.measure.identify.variations import LIST_KEYS
+from yolo_deploy.identify.network import Network
+from yolo_deploy.identify.variations import LIST_KEYS
 from yolo_deploy.spec.dialects import to_toml
 from yolo_deploy.spec.kinds import FileKind
 from yolo_deploy.spec.names import read_names
 from yolo_deploy.spec.options import CheckpointOptions
+from yolo_deploy.verify.expected import read_expected
 
 
 @flags.takes_checkpoint

@@ -9,7 +9,7 @@ from yolo_deploy.cli import flags
 from yolo_deploy.cli.console import show, show_json
 from yolo_deploy.cli.reports import describe_expected, describe_float_layers, describe_parity
 from yolo_deploy.export.source import open_source
-from yolo_deploy.runtimes.loading import options_for, verify_advice
+from yolo_deploy.runner.loading import options_for, verify_advice
 from yolo_deploy.spec.artifacts import read_metadata
 from yolo_deploy.spec.dialects import to_toml
 from yolo_deploy.spec.kinds import FileKind

@@ -8,8 +8,8 @@ from typer import Argument, Exit, Option
 
 from yolo_deploy.cli import flags
 from yolo_deploy.cli.console import progress, say, show, show_json
-from yolo_deploy.runtimes.loading import load
-from yolo_deploy.runtimes.prediction import Failure, Prediction, Result
+from yolo_deploy.cli.prediction import Failure, Prediction, Result
+from yolo_deploy.runner.loading import load
 from yolo_deploy.spec.options import CheckpointOptions
 
 

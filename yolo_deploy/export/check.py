@@ -11,25 +11,25 @@ from typing import Self
 import numpy as np
 from msgspec import structs
 
-from yolo_deploy.data.framing import to_frame
-from yolo_deploy.data.images import ImageLike
-from yolo_deploy.data.resize import resample
-from yolo_deploy.data.views import Pixels
+from yolo_deploy.backends import table
 from yolo_deploy.errors import InputError, RuntimeFailure, counted
 from yolo_deploy.export.images import at_network_size, sampled
 from yolo_deploy.extras import require
 from yolo_deploy.files import StrPath
-from yolo_deploy.measure.baseline import Baseline, digest
-from yolo_deploy.measure.expected import check_expected, read_expected
-from yolo_deploy.measure.parity import ParityError, check_parity
-from yolo_deploy.runtimes.backends import table
-from yolo_deploy.runtimes.fingerprint import take_fingerprint
-from yolo_deploy.runtimes.loading import run_artifact
-from yolo_deploy.runtimes.runner import Runner
+from yolo_deploy.images.preprocess import to_frame
+from yolo_deploy.images.read import ImageLike
+from yolo_deploy.images.resize import resample
+from yolo_deploy.images.views import Pixels
+from yolo_deploy.runner.fingerprint import take_fingerprint
+from yolo_deploy.runner.loading import run_artifact
+from yolo_deploy.runner.runner import Runner
 from yolo_deploy.spec.kinds import FileKind
 from yolo_deploy.spec.metadata import Expected, Metadata
 from yolo_deploy.spec.spec import Spec
 from yolo_deploy.spec.tensors import IMAGES, RESIZED
+from yolo_deploy.verify.baseline import Baseline, digest
+from yolo_deploy.verify.expected import check_expected, read_expected
+from yolo_deploy.verify.parity import ParityError, check_parity
 
 log = logging.getLogger(__name__)
 
@@ -155,7 +155,7 @@ def _graph_resize(path: Path, spec: Spec) -> Callable[[Pixels], Pixels]:
     if FileKind.of(path) is FileKind.ENGINE:
         return lambda frame: to_frame(frame, spec.size, spec.dialect, resample)
     require("onnx_ir")
-    from yolo_deploy.export.onnx_file import read_part, session_of
+    from yolo_deploy.passes.onnx_file import read_part, session_of
 
     session = session_of(read_part(path, IMAGES, RESIZED))
     return lambda frame: session.run(None, {IMAGES: frame[None]})[0][0].astype(np.uint8)

@@ -7,12 +7,12 @@ from contextlib import nullcontext, suppress
 from pathlib import Path
 from typing import Any
 
+from yolo_deploy.backends import driver
+from yolo_deploy.backends.cuda import Cuda
+from yolo_deploy.backends.table import BUILDERS
+from yolo_deploy.backends.trt_library import Library, library, signals_put_off
 from yolo_deploy.errors import InputError, RuntimeFailure, YoloDeployError
 from yolo_deploy.files import staged
-from yolo_deploy.runtimes.backends import driver
-from yolo_deploy.runtimes.backends.cuda import Cuda
-from yolo_deploy.runtimes.backends.table import BUILDERS
-from yolo_deploy.runtimes.backends.trt_library import Library, library, signals_put_off
 from yolo_deploy.spec.artifacts import sha256
 from yolo_deploy.spec.metadata import Builder, Engine, Metadata
 from yolo_deploy.spec.tensors import input_types

@@ -9,17 +9,17 @@ from typing import NamedTuple
 import numpy as np
 from PIL import Image
 
-from yolo_deploy.data.framing import to_frame
-from yolo_deploy.data.images import ImageLike, read_image
-from yolo_deploy.data.sources import find_files, spread
-from yolo_deploy.data.views import Pixels
 from yolo_deploy.errors import InputError, counted
 from yolo_deploy.files import StrPath
-from yolo_deploy.measure.baseline import digest
-from yolo_deploy.measure.parity import LEAST_IMAGES
-from yolo_deploy.measure.textures import textured
+from yolo_deploy.images.find import find_files, spread
+from yolo_deploy.images.preprocess import to_frame
+from yolo_deploy.images.read import ImageLike, read_image
+from yolo_deploy.images.textures import textured
+from yolo_deploy.images.views import Pixels
 from yolo_deploy.spec.metadata import Metadata
 from yolo_deploy.spec.spec import Spec
+from yolo_deploy.verify.baseline import digest
+from yolo_deploy.verify.parity import LEAST_IMAGES
 
 log = logging.getLogger(__name__)
 

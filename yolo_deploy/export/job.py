@@ -13,7 +13,7 @@ from yolo_deploy.export.plan import ExportOptions, plan
 from yolo_deploy.export.source import Source, from_checkpoint, open_source
 from yolo_deploy.extras import require
 from yolo_deploy.files import StrPath, staged
-from yolo_deploy.runtimes.loading import verify_advice
+from yolo_deploy.runner.loading import verify_advice
 from yolo_deploy.spec.artifacts import write_metadata
 from yolo_deploy.spec.kinds import FileKind
 from yolo_deploy.spec.metadata import Metadata

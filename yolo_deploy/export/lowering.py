@@ -7,24 +7,24 @@ from typing import NamedTuple
 
 import onnx_ir as ir
 
-from yolo_deploy.data.images import ImageLike
-from yolo_deploy.data.views import Pixels
 from yolo_deploy.errors import counted
 from yolo_deploy.export.images import at_network_size, divide, or_generated, sampled
-from yolo_deploy.export.passes.fp16 import to_fp16
-from yolo_deploy.export.passes.int8.attempts import int8_attempts
-from yolo_deploy.export.passes.int8.placement import FOR_CPU, FOR_TENSORRT
-from yolo_deploy.export.passes.layers import layer_name, select
-from yolo_deploy.export.passes.overflow import overflowing, underflowing
-from yolo_deploy.export.passes.weighted import Array
-from yolo_deploy.export.passes.wide_sums import sum_in_fp32
 from yolo_deploy.export.plan import GraphOptions
-from yolo_deploy.measure.baseline import digest
-from yolo_deploy.measure.textures import extreme_frames
+from yolo_deploy.images.read import ImageLike
+from yolo_deploy.images.textures import extreme_frames
+from yolo_deploy.images.views import Pixels
+from yolo_deploy.passes.fp16 import to_fp16
+from yolo_deploy.passes.int8.attempts import int8_attempts
+from yolo_deploy.passes.int8.placement import FOR_CPU, FOR_TENSORRT
+from yolo_deploy.passes.layers import layer_name, select
+from yolo_deploy.passes.overflow import overflowing, underflowing
+from yolo_deploy.passes.weighted import Array
+from yolo_deploy.passes.wide_sums import sum_in_fp32
 from yolo_deploy.spec import reference
 from yolo_deploy.spec.kinds import FileKind, Precision
 from yolo_deploy.spec.metadata import Metadata
 from yolo_deploy.spec.spec import Spec
+from yolo_deploy.verify.baseline import digest
 
 log = logging.getLogger(__name__)
 

@@ -8,14 +8,14 @@ from typing import TYPE_CHECKING
 
 from yolo_deploy.errors import InputError, RuntimeFailure
 from yolo_deploy.extras import require
-from yolo_deploy.measure.baseline import Baseline
-from yolo_deploy.runtimes.loading import load, options_for, read_checkpoint
+from yolo_deploy.runner.loading import load, options_for, read_checkpoint
 from yolo_deploy.spec.artifacts import read_metadata
 from yolo_deploy.spec.kinds import FileKind
 from yolo_deploy.spec.metadata import Metadata
 from yolo_deploy.spec.options import CheckpointOptions
 from yolo_deploy.spec.spec import Spec
 from yolo_deploy.spec.tensors import NETWORK_INPUT, NETWORK_OUTPUT, NETWORK_PREFIX
+from yolo_deploy.verify.baseline import Baseline
 
 if TYPE_CHECKING:
     import onnx_ir as ir
@@ -72,7 +72,7 @@ def _from_onnx(path: Path) -> Source:
 
     def network() -> "ir.Graph":
         require("onnx_ir")
-        from yolo_deploy.export.onnx_file import read_part
+        from yolo_deploy.passes.onnx_file import read_part
 
         return read_part(path, NETWORK_INPUT, NETWORK_OUTPUT)
 

@@ -9,10 +9,10 @@ import onnx_ir as ir
 import torch
 from torch import nn
 
+from yolo_deploy.backends.torch_detector import Flat
 from yolo_deploy.errors import InputError
 from yolo_deploy.export.quiet import quiet
 from yolo_deploy.graph.builder import FLOAT, OPSET, Builder
-from yolo_deploy.networks.detector import Flat
 from yolo_deploy.spec.spec import Spec
 from yolo_deploy.spec.tensors import NETWORK_INPUT, NETWORK_OUTPUT, NETWORK_PREFIX
 

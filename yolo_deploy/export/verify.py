@@ -8,20 +8,20 @@ from typing import NamedTuple
 
 from msgspec import structs
 
-from yolo_deploy.data.images import ImageLike
 from yolo_deploy.errors import InputError
 from yolo_deploy.export.check import Checker, combined
 from yolo_deploy.export.images import Images, distinct, listed_images, or_generated
 from yolo_deploy.export.source import open_source
 from yolo_deploy.files import StrPath, require_writable
-from yolo_deploy.measure.baseline import Baseline
-from yolo_deploy.measure.parity import ParityError
-from yolo_deploy.runtimes.loading import load, options_for, run_artifact
+from yolo_deploy.images.read import ImageLike
+from yolo_deploy.runner.loading import load, options_for, run_artifact
 from yolo_deploy.spec.artifacts import read_metadata, sidecar, update_metadata
 from yolo_deploy.spec.kinds import LIMITS, FileKind
 from yolo_deploy.spec.metadata import Metadata
 from yolo_deploy.spec.options import CheckpointOptions
 from yolo_deploy.spec.spec import Spec
+from yolo_deploy.verify.baseline import Baseline
+from yolo_deploy.verify.parity import ParityError
 
 log = logging.getLogger(__name__)
 

@@ -7,17 +7,17 @@ from typing import NamedTuple, TypeVar
 
 from msgspec import structs
 
+from yolo_deploy.backends.tensor_rt import ForeignEngineError
+from yolo_deploy.backends.trt_library import Library
 from yolo_deploy.export.check import Checker, combined
 from yolo_deploy.export.engine import build_engine, first_gpu
 from yolo_deploy.export.lowering import Attempt
-from yolo_deploy.export.onnx_file import save
 from yolo_deploy.files import scratch_folder
 from yolo_deploy.graph.detector import detector
-from yolo_deploy.measure.parity import ParityError
-from yolo_deploy.runtimes.backends.tensor_rt import ForeignEngineError
-from yolo_deploy.runtimes.backends.trt_library import Library
-from yolo_deploy.runtimes.loading import run_artifact
+from yolo_deploy.passes.onnx_file import save
+from yolo_deploy.runner.loading import run_artifact
 from yolo_deploy.spec.metadata import Metadata
+from yolo_deploy.verify.parity import ParityError
 
 log = logging.getLogger(__name__)
 

@@ -2,12 +2,12 @@
 
 import numpy as np
 
-from yolo_deploy.data.letterbox import place
 from yolo_deploy.graph.builder import FLOAT, INT32, Builder, Value
 from yolo_deploy.graph.decode import Candidates, decode
 from yolo_deploy.graph.limits import check_limits
 from yolo_deploy.graph.nms import nms
 from yolo_deploy.graph.ranking import first_max, keys_by_counting, keys_by_sorting, lowest
+from yolo_deploy.images.letterbox import place
 from yolo_deploy.spec.metadata import Metadata
 
 LARGEST = float(np.finfo(np.float32).max)

@@ -5,9 +5,9 @@ import functools
 import numpy as np
 from numpy.typing import ArrayLike
 
-from yolo_deploy.data.filters import Taps, float_taps
-from yolo_deploy.data.letterbox import place
 from yolo_deploy.graph.builder import Builder, Value
+from yolo_deploy.images.filters import Taps, float_taps
+from yolo_deploy.images.letterbox import place
 from yolo_deploy.spec.spec import Dialect, Filter, Size
 
 SWAP_AXES = [0, 2, 1, 3]

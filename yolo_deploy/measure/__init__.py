@@ -1,1 +1,1 @@
-"""Parity, accuracy and latency. These see a Runner's stages and outputs, and no backend."""
+"""Accuracy, latency and memory. These see a Runner, and no backend."""

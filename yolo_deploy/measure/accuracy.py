@@ -8,7 +8,7 @@ from typing import Self
 
 import numpy as np
 
-from yolo_deploy.data.labels import Sample
+from yolo_deploy.datasets import Sample
 from yolo_deploy.errors import InputError
 from yolo_deploy.measure import coco_ap
 from yolo_deploy.measure.pairs import (
@@ -22,7 +22,7 @@ from yolo_deploy.measure.pairs import (
     first_of_each,
     nearby,
 )
-from yolo_deploy.runtimes.runner import Runner
+from yolo_deploy.runner.runner import Runner
 from yolo_deploy.spec.reference import Floats, Found, Ints, overlap
 
 EVAL_CONF = 0.001

@@ -11,13 +11,13 @@ from typing import Any
 
 from msgspec import Struct
 
-from yolo_deploy.data.views import size_of
 from yolo_deploy.errors import RuntimeFailure
+from yolo_deploy.images.views import size_of
 from yolo_deploy.measure.footprint import Footprint, footprint
 from yolo_deploy.measure.latency import Case, frames_to_time, measure
-from yolo_deploy.runtimes.choosing import runs
-from yolo_deploy.runtimes.loading import is_reference, load, options_for
-from yolo_deploy.runtimes.runner import Runner
+from yolo_deploy.runner.choosing import runs
+from yolo_deploy.runner.loading import is_reference, load, options_for
+from yolo_deploy.runner.runner import Runner
 from yolo_deploy.spec.kinds import FileKind
 from yolo_deploy.spec.options import CheckpointOptions
 from yolo_deploy.spec.spec import Size

@@ -6,13 +6,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from yolo_deploy.data.labels import Sample
-from yolo_deploy.data.labels.sample import are_unnamed
+from yolo_deploy.datasets import Sample
+from yolo_deploy.datasets.sample import are_unnamed
 from yolo_deploy.errors import InputError, listed
 from yolo_deploy.measure.accuracy import EVAL_CONF, Accuracy, score
 from yolo_deploy.measure.thresholds import OperatingPoint, Thresholds, whole_run
-from yolo_deploy.runtimes.loading import is_reference, load_among
-from yolo_deploy.runtimes.runner import Runner
+from yolo_deploy.runner.loading import is_reference, load_among
+from yolo_deploy.runner.runner import Runner
 from yolo_deploy.spec.metadata import Metadata
 from yolo_deploy.spec.options import CheckpointOptions
 

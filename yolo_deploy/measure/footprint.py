@@ -10,11 +10,11 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
+from yolo_deploy.cores import usable_cores
 from yolo_deploy.errors import RuntimeFailure, YoloDeployError, counted
 from yolo_deploy.files import scratch_folder
-from yolo_deploy.measure.textures import textured
-from yolo_deploy.runtimes.cores import usable_cores
-from yolo_deploy.runtimes.runner import Runner
+from yolo_deploy.images.textures import textured
+from yolo_deploy.runner.runner import Runner
 
 # Not `multiprocessing`, whose child would run the caller's script again.
 CHILD = f"import sys; sys.path[:] = sys.argv[2:]; import {__name__} as it; it._answer(sys.argv[1])"

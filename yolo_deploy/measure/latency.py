@@ -10,12 +10,12 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from yolo_deploy.data.framing import to_frame
-from yolo_deploy.data.images import ImageLike, read_picture
-from yolo_deploy.data.sources import spread
-from yolo_deploy.data.views import Pixels
-from yolo_deploy.measure.textures import textured
-from yolo_deploy.runtimes.runner import Runner
+from yolo_deploy.images.find import spread
+from yolo_deploy.images.preprocess import to_frame
+from yolo_deploy.images.read import ImageLike, read_picture
+from yolo_deploy.images.textures import textured
+from yolo_deploy.images.views import Pixels
+from yolo_deploy.runner.runner import Runner
 from yolo_deploy.spec.metadata import Metadata
 
 STAGES = ("prepare", "infer", "finish")

@@ -7,7 +7,7 @@ from typing import NamedTuple, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from yolo_deploy.data.labels.sample import Sample, class_ids
+from yolo_deploy.datasets.sample import Sample, class_ids
 from yolo_deploy.spec.reference import Floats, Found, Ints
 
 HIT, IGNORED, FALSE_ALARM = 1, 0, -1

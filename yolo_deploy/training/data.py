@@ -9,8 +9,8 @@ from torch.utils.data import Dataset
 from torchvision import tv_tensors
 from torchvision.transforms import v2
 
-from yolo_deploy.data.images import read_picture
-from yolo_deploy.data.labels import Sample
+from yolo_deploy.datasets import Sample
+from yolo_deploy.images.read import read_picture
 from yolo_deploy.spec.spec import Spec
 from yolo_deploy.training.loss import encode
 

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from yolo_deploy.data.labels import Sample, open_labels
-from yolo_deploy.data.labels.sample import without
+from yolo_deploy.datasets import Sample, open_labels
+from yolo_deploy.datasets.sample import without
 from yolo_deploy.errors import InputError
 
 HOLD_OUT = 0.1

@@ -12,19 +12,19 @@ import torch
 from msgspec import structs
 from torch import nn
 
-from yolo_deploy.data.images import read_picture
-from yolo_deploy.data.labels.sample import are_unnamed, class_names
-from yolo_deploy.data.sources import spread
+from yolo_deploy.backends import driver
+from yolo_deploy.backends.base import Settings
+from yolo_deploy.backends.pytorch import best_device, torch_device
+from yolo_deploy.datasets.sample import are_unnamed, class_names
 from yolo_deploy.errors import InputError, RuntimeFailure
 from yolo_deploy.files import require_file, require_writable, staged
+from yolo_deploy.images.find import spread
+from yolo_deploy.images.read import read_picture
 from yolo_deploy.measure.accuracy import evaluate
 from yolo_deploy.measure.thresholds import best_conf
 from yolo_deploy.networks import trained
 from yolo_deploy.networks.checkpoint import open_checkpoint
 from yolo_deploy.networks.trained import DIALECT, PAPER_BACKBONE, Blueprint
-from yolo_deploy.runtimes.backends import driver
-from yolo_deploy.runtimes.backends.base import Settings
-from yolo_deploy.runtimes.backends.pytorch import best_device, torch_device
 from yolo_deploy.spec.names import read_names
 from yolo_deploy.spec.spec import Size, Spec
 from yolo_deploy.training.finetune import start_empty, start_from

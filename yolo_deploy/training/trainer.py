@@ -11,10 +11,10 @@ from torch import Tensor, nn
 from torch.utils.data import DataLoader
 from torchvision.transforms.v2.functional import normalize
 
-from yolo_deploy.data.images import read_picture
-from yolo_deploy.data.labels import Sample
-from yolo_deploy.data.resize import resize
+from yolo_deploy.datasets import Sample
 from yolo_deploy.errors import InputError
+from yolo_deploy.images.read import read_picture
+from yolo_deploy.images.resize import resize
 from yolo_deploy.measure.accuracy import EVAL_CONF
 from yolo_deploy.spec import reference
 from yolo_deploy.spec.spec import Spec

@@ -12,7 +12,7 @@ from PIL import Image
 
 import yolo_deploy
 from tests.helpers import DATA
-from tests.runtimes.held import MODEL, HeldBackend
+from tests.runner.blocking_backend import MODEL, HeldBackend
 from tests.swatches import CELL, NAMES, lit_cells, scene
 from yolo_deploy.export.triton.repository import write_repository
 

@@ -15,12 +15,12 @@ import yolo_deploy
 from tests.graphs import edited
 from tests.swatches import OPTIONS, Swatches, assert_scene, scene
 from yolo_deploy.export import optimize
-from yolo_deploy.export.passes.winograd import convolution, timing
-from yolo_deploy.export.passes.winograd.convolution import Tiling
 from yolo_deploy.export.tuning import measuring, search, variants
 from yolo_deploy.measure import latency
 from yolo_deploy.measure.footprint import Footprint
-from yolo_deploy.runtimes.health import gpu_names
+from yolo_deploy.passes.winograd import convolution, timing
+from yolo_deploy.passes.winograd.convolution import Tiling
+from yolo_deploy.runner.doctor import gpu_names
 from yolo_deploy.spec.artifacts import read_metadata
 
 
@@ -303,7 +303,7 @@ def test_bad_flags(cli, swatch_onnx, tmp_path, flags, message):
 
 @pytest.mark.usefixtures("last_is_fastest")
 def test_a_large_fully_connected_layer_gets_int8_weights(scenes, tmp_path, monkeypatch):
-    monkeypatch.setattr("yolo_deploy.export.passes.int8.weights_only.LARGE", 1000)
+    monkeypatch.setattr("yolo_deploy.passes.int8.weights_only.LARGE", 1000)
     module = nn.Sequential(Swatches(), nn.Flatten(), nn.Linear(208, 208), nn.Linear(208, 208))
     for layer in module[2:]:
         nn.init.eye_(layer.weight)

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, Unpack
 
+from yolo_deploy.backends import driver
 from yolo_deploy.errors import RuntimeFailure
 from yolo_deploy.export.plan import GraphOptions, check_output
 from yolo_deploy.export.source import open_source
@@ -11,7 +12,6 @@ from yolo_deploy.export.tuning.candidates import Optimization
 from yolo_deploy.export.tuning.goal import DEFAULT_MAX_LOSS, Goal
 from yolo_deploy.extras import require
 from yolo_deploy.files import StrPath
-from yolo_deploy.runtimes.backends import driver
 from yolo_deploy.spec.kinds import FileKind
 from yolo_deploy.spec.options import CheckpointOptions
 

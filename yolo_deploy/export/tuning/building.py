@@ -5,15 +5,15 @@ from pathlib import Path
 
 from msgspec import structs
 
+from yolo_deploy.backends import table
+from yolo_deploy.backends.trt_library import Library
 from yolo_deploy.errors import RuntimeFailure, YoloDeployError
 from yolo_deploy.export import writer
 from yolo_deploy.export.check import Checker, combined
 from yolo_deploy.export.lowering import Attempt
 from yolo_deploy.export.tuning.candidates import Candidate, Passed
 from yolo_deploy.export.tuning.variants import LOOP, Variant
-from yolo_deploy.runtimes.backends import table
-from yolo_deploy.runtimes.backends.trt_library import Library
-from yolo_deploy.runtimes.loading import run_artifact
+from yolo_deploy.runner.loading import run_artifact
 from yolo_deploy.spec.metadata import Metadata
 
 

@@ -5,9 +5,9 @@ from pathlib import Path
 
 from msgspec import Struct
 
-from yolo_deploy.data.images import ImageLike
-from yolo_deploy.runtimes.loading import run_artifact
-from yolo_deploy.runtimes.runner import Runner
+from yolo_deploy.images.read import ImageLike
+from yolo_deploy.runner.loading import run_artifact
+from yolo_deploy.runner.runner import Runner
 from yolo_deploy.spec.metadata import Metadata
 
 

@@ -8,13 +8,13 @@ from collections.abc import Sequence
 
 from msgspec import structs
 
-from yolo_deploy.data.views import Pixels, size_of
 from yolo_deploy.export.check import Checker, combined
 from yolo_deploy.export.tuning import measuring
 from yolo_deploy.export.tuning.candidates import Passed
 from yolo_deploy.export.tuning.variants import FAST_RESIZE
 from yolo_deploy.export.tuning.winner import Timed, lead_and_noise
-from yolo_deploy.measure.parity import MISSES
+from yolo_deploy.images.views import Pixels, size_of
+from yolo_deploy.verify.parity import MISSES
 
 
 def could_help(exact: Passed, frames: Sequence[Pixels]) -> bool:

@@ -4,16 +4,16 @@ import itertools
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 
-from yolo_deploy.data.labels import Sample
-from yolo_deploy.data.views import Pixels
+from yolo_deploy.datasets import Sample
 from yolo_deploy.errors import InputError
 from yolo_deploy.export.images import at_network_size
 from yolo_deploy.export.tuning.candidates import Passed
 from yolo_deploy.export.tuning.winner import lead_and_noise
+from yolo_deploy.images.views import Pixels
 from yolo_deploy.measure import latency
 from yolo_deploy.measure.accuracy import score
-from yolo_deploy.measure.baseline import digest
-from yolo_deploy.runtimes.runner import Runner
+from yolo_deploy.runner.runner import Runner
+from yolo_deploy.verify.baseline import digest
 
 SECONDS_EACH = 1.0
 MOST_REPEATS = 4

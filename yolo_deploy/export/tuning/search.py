@@ -10,14 +10,13 @@ from statistics import median
 
 from msgspec import structs
 
-from yolo_deploy.data.images import ImageLike
-from yolo_deploy.data.labels import Sample, read_labels, read_training_labels
+from yolo_deploy.backends import driver, table
+from yolo_deploy.datasets import Sample, read_labels, read_training_labels
 from yolo_deploy.errors import InputError, RuntimeFailure, YoloDeployError
 from yolo_deploy.export import lowering, writer
 from yolo_deploy.export.check import Checker
 from yolo_deploy.export.engine import choose_builder
 from yolo_deploy.export.images import listed_images
-from yolo_deploy.export.passes.layers import select
 from yolo_deploy.export.plan import ExportOptions, plan
 from yolo_deploy.export.source import Source
 from yolo_deploy.export.tuning import fast_resize, measuring
@@ -27,10 +26,11 @@ from yolo_deploy.export.tuning.goal import Goal
 from yolo_deploy.export.tuning.variants import Variant, engine_variants, onnx_variants
 from yolo_deploy.export.tuning.winner import Timed, choose
 from yolo_deploy.files import scratch_folder, staged
+from yolo_deploy.images.read import ImageLike
 from yolo_deploy.measure.footprint import cpu_name, footprint
 from yolo_deploy.measure.latency import frames_to_time
-from yolo_deploy.runtimes.backends import driver, table
-from yolo_deploy.runtimes.loading import run_artifact
+from yolo_deploy.passes.layers import select
+from yolo_deploy.runner.loading import run_artifact
 from yolo_deploy.spec.artifacts import write_metadata
 from yolo_deploy.spec.kinds import FileKind
 from yolo_deploy.spec.metadata import Metadata, Tuning

@@ -11,12 +11,12 @@ from yolo_deploy.errors import InputError
 from yolo_deploy.export import lowering
 from yolo_deploy.export.images import distinct, sampled
 from yolo_deploy.export.lowering import Attempt, Wish
-from yolo_deploy.export.passes.int8.weights_only import large_layers, with_int8_weights
-from yolo_deploy.export.passes.layers import layer_name, select
-from yolo_deploy.export.passes.pool_first import pool_first
-from yolo_deploy.export.passes.winograd.convolution import Tiling
-from yolo_deploy.export.passes.winograd.rewrite import with_winograd
-from yolo_deploy.export.passes.winograd.timing import fastest_tilings, suitable_layers
+from yolo_deploy.passes.int8.weights_only import large_layers, with_int8_weights
+from yolo_deploy.passes.layers import layer_name, select
+from yolo_deploy.passes.pool_first import pool_first
+from yolo_deploy.passes.winograd.convolution import Tiling
+from yolo_deploy.passes.winograd.rewrite import with_winograd
+from yolo_deploy.passes.winograd.timing import fastest_tilings, suitable_layers
 from yolo_deploy.spec.kinds import Precision
 
 BUILDER_LEVELS = (3, 4, 5)  # the default, and those that search harder

@@ -1,0 +1,83 @@
+"""The resize kernel: its logic on the CPU, and its compilation for GPUs."""
+
+import inspect
+import re
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from tests.frames import LIBRARIES, assert_the_librarys, noise
+from tests.helpers import ROOT
+from tests.standin.kernel import resize_on_cpu
+from yolo_deploy.backends import resize_kernel
+from yolo_deploy.backends.gpu_resize import plan
+from yolo_deploy.images.preprocess import to_frame
+from yolo_deploy.spec.spec import Dialect, Size
+
+SIZES = st.builds(Size, st.integers(1, 120), st.integers(1, 120))
+PAGE = (ROOT / "docs/gpu.md").read_text("utf-8")
+NAMED = re.findall(r"\d+\.\d", re.search(r"CI compiles the kernel for SM(.*?)\.\s", PAGE, re.S)[1])
+
+
+def in_kernel(image, frame, dialect):
+    taps, arguments = plan(Size(*image.shape[1::-1]), frame, dialect)
+    result = np.full((frame.height, frame.width, 3), 77, np.uint8)
+    resize_on_cpu()(
+        result.reshape(-1), taps.view(np.int32), image.reshape(-1), 0, *image.strides, *arguments
+    )
+    return result
+
+
+@pytest.mark.parametrize("method", LIBRARIES)
+@given(source=SIZES, target=SIZES)
+def test_it_gives_each_librarys_pixels(method, source, target):
+    image = noise(*source)
+    resized = in_kernel(image, target, Dialect(name="plain", resize=method))
+    assert_the_librarys(resized, image, target, method)
+
+
+@pytest.mark.parametrize("method", LIBRARIES)
+@pytest.mark.parametrize("size", [(1920, 1080), (1080, 1920), (896, 896), (500, 375), (4031, 9)])
+def test_it_gives_the_hosts_pixels_on_camera_frames(method, size):
+    image, frame, dialect = noise(*size), Size(448, 448), Dialect(name="plain", resize=method)
+    resized = in_kernel(image, frame, dialect)
+    assert_the_librarys(resized, image, frame, method)
+    np.testing.assert_array_equal(resized, to_frame(image, frame, dialect))
+
+
+@pytest.mark.parametrize("method", LIBRARIES)
+@given(
+    source=SIZES,
+    target=SIZES,
+    align=st.sampled_from(["centre", "top-left"]),
+    rounding=st.sampled_from(["nearest", "down"]),
+)
+def test_its_letterbox_is_the_hosts(method, source, target, align, rounding):
+    placing = {"letterbox_align": align, "letterbox_rounding": rounding, "pad_value": (9, 99, 255)}
+    image, dialect = noise(*source), Dialect(name="box", resize=method, letterbox=True, **placing)
+    expected = to_frame(image, target, dialect)
+    np.testing.assert_array_equal(in_kernel(image, target, dialect), expected)
+
+
+def test_every_architecture_that_an_engine_is_built_for_is_named():
+    engines = re.findall(r"\d+\.\d", re.search(r"\| `--architecture [^|]*\|([^|]*)\|", PAGE)[1])
+    assert {*engines, "9.0"} <= set(NAMED)
+
+
+@pytest.mark.parametrize("architecture", NAMED)
+def test_it_compiles_for_each_architecture(architecture):
+    cubin, name = resize_kernel.machine_code(architecture)
+    assert cubin.startswith(b"\x7fELF")
+    assert b".text." + name in cubin
+    assert f"sm_{architecture.replace('.', '')}".encode() in cubin
+
+
+def test_it_compiles_to_a_kernel_with_one_64_bit_parameter_for_each_argument(monkeypatch):
+    real, programs = resize_kernel.Program, []
+    monkeypatch.setattr(resize_kernel, "Program", lambda *x: programs.append(x[0]) or real(*x))
+    resize_kernel.machine_code.__wrapped__("7.5")
+    count = len(inspect.signature(resize_kernel.resize).parameters)
+    assert re.findall(r"\.param \.(\w+) \w+_param_\d+", programs[0]) == ["u64"] * count
+    assert "fma" not in programs[0]  # which would round darknet's sums otherwise than the host

@@ -1,0 +1,93 @@
+"""ONNX Runtime: opening a session, and running it on the CPU."""
+
+import sys
+from collections.abc import Mapping, Sequence
+from contextlib import redirect_stdout
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from yolo_deploy.backends.base import Backend, Frame, Settings, Thresholds
+from yolo_deploy.cores import default_threads
+from yolo_deploy.errors import RuntimeFailure
+from yolo_deploy.extras import require
+from yolo_deploy.spec.metadata import Metadata
+from yolo_deploy.spec.tensors import OUTPUTS, Outputs
+
+CPU, CUDA = "CPUExecutionProvider", "CUDAExecutionProvider"
+BATCH_AXIS = "N"  # its name in an exported graph
+
+
+# An ONNX model of y = Conv(x, x) on one pixel, spelt out since the `onnx` package may be absent
+ONE_CONVOLUTION = (
+    b"\x08\x08B\x02\x10\x11:<\n\x0f\n\x01x\n\x01x\x12\x01y\x22\x04Conv\x12\x01g"
+    b"Z\x1b\n\x01x\x12\x16\n\x14\x08\x01\x12\x10"
+    b"\n\x02\x08\x01\n\x02\x08\x01\n\x02\x08\x01\n\x02\x08\x01"
+    b"b\t\n\x01y\x12\x04\n\x02\x08\x01"
+)
+
+
+def open_session(
+    model: Path | bytes,
+    gpu: int | None = None,
+    threads: int | None = None,
+    *,
+    eight_bit_weights: bool = False,
+    batch: int | None = None,
+    cuda_options: Mapping[str, object] | None = None,
+) -> Any:
+    """An `InferenceSession` on the CPU, or on the GPU of this index and nowhere else.
+
+    With `batch` it takes only that batch size, and works out every shape when it is opened.
+    """
+    ort = require("onnxruntime")
+    ort.disable_telemetry_events()  # in case the application imported it before us
+    options = ort.SessionOptions()
+    options.log_severity_level = 4  # failures arrive as exceptions
+    options.intra_op_num_threads = threads or default_threads() or 0
+    # A thread that spins while it waits takes a core from decoding, resizing and other calls.
+    options.add_session_config_entry("session.force_spinning_stop", "1")
+    options.add_session_config_entry("session.intra_op.spin_duration_us", "10")
+    if eight_bit_weights:  # without VNNI, the fast INT8 kernels would saturate on them
+        options.add_session_config_entry("session.x64quantprecision", "1")
+    if batch:
+        options.add_free_dimension_override_by_name(BATCH_AXIS, batch)
+    provider: tuple[str, dict[str, object]] = (CPU, {})
+    if gpu is not None:
+        with redirect_stdout(sys.stderr):  # it prints what it cannot find
+            ort.preload_dlls()
+        provider = (CUDA, {"device_id": gpu, "use_tf32": 0, **(cuda_options or {})})
+    with RuntimeFailure.explaining("ONNX Runtime cannot load the model", Exception):
+        session = ort.InferenceSession(model, options, [provider], enable_fallback=0)
+    if session.get_providers()[0] != provider[0]:
+        raise RuntimeFailure("ONNX Runtime cannot start CUDA; see `yolo-deploy doctor`")
+    return session
+
+
+def try_convolution(gpu: int | None = None) -> None:
+    """Raise `RuntimeFailure` unless it runs. On a GPU, cuDNN is not loaded until it is needed."""
+    session = open_session(ONE_CONVOLUTION, gpu)
+    with RuntimeFailure.explaining("ONNX Runtime cannot run a convolution", Exception):
+        session.run(None, {"x": np.ones((1, 1, 1, 1), np.float32)})
+
+
+class OnnxRuntimeBackend(Backend):
+    """One session on the CPU, which every slot shares."""
+
+    runtime = "onnxruntime"
+
+    def __init__(self, path: Path, metadata: Metadata, settings: Settings) -> None:
+        super().__init__(path, metadata, settings)
+        self.session = open_session(
+            path, threads=settings.threads, eight_bit_weights=metadata.eight_bit_weights
+        )
+
+    @classmethod
+    def probe(cls, package: str) -> str:
+        try_convolution()
+        return str(require(package).__version__)
+
+    def run(self, images: Sequence[Frame], thresholds: Thresholds, slot: int) -> Outputs:
+        with RuntimeFailure.explaining("ONNX Runtime failed", Exception):
+            return Outputs(*self.session.run(OUTPUTS, self.feed(images, thresholds)))

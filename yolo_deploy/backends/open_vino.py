@@ -1,0 +1,135 @@
+"""OpenVINO on the CPU.
+
+Asked for BF16, it would lower the whole graph and NMS would keep other boxes. So the graph is cut
+into stages, and only the network's is lowered.
+"""
+
+import functools
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from yolo_deploy.backends.base import Backend, Frame, Settings, Thresholds
+from yolo_deploy.cores import default_threads
+from yolo_deploy.errors import RuntimeFailure
+from yolo_deploy.extras import require
+from yolo_deploy.spec.metadata import Metadata
+from yolo_deploy.spec.tensors import (
+    IMAGES,
+    NETWORK_INPUT,
+    NETWORK_OUTPUT,
+    OUTPUTS,
+    THRESHOLDS,
+    Outputs,
+)
+from yolo_deploy.video.inherited import never_free
+
+
+def has_bf16() -> bool:
+    """Whether this CPU has AVX-512 BF16 or AMX."""
+    return "BF16" in _core().get_property("CPU", "OPTIMIZATION_CAPABILITIES")
+
+
+class OpenVinoBackend(Backend):
+    """One compiled model, or three in BF16, with a request for each slot."""
+
+    runtime = "openvino"
+
+    def __init__(self, path: Path, metadata: Metadata, settings: Settings) -> None:
+        super().__init__(path, metadata, settings)
+        lowered = settings.precision == "bf16"
+        _keep_thread_pool()
+        core = _core()
+        config = {
+            "PERFORMANCE_HINT": "LATENCY",
+            "INFERENCE_NUM_THREADS": settings.threads or default_threads() or 0,
+            "ENABLE_CPU_PINNING": False,  # the cores are shared with the application
+            "DYNAMIC_QUANTIZATION_GROUP_SIZE": 0,
+        }
+        with RuntimeFailure.explaining(f"OpenVINO cannot load {path}", RuntimeError):
+            model = core.read_model(path)
+            stages = (
+                zip(_cut(model), ("f32", "bf16", "f32"), strict=True)
+                if lowered
+                else [(model, "f32")]
+            )
+            compiled = [
+                core.compile_model(stage, "CPU", config | {"INFERENCE_PRECISION_HINT": precision})
+                for stage, precision in stages
+            ]
+        self.requests = [
+            [stage.create_infer_request() for stage in compiled]
+            for _ in range(settings.concurrency)
+        ]
+
+    @classmethod
+    def precisions(cls, stored: str) -> tuple[str, ...]:
+        return (stored, "bf16") if stored != "int8" and has_bf16() else (stored,)
+
+    @classmethod
+    def probe(cls, package: str) -> str:
+        with RuntimeFailure.explaining("OpenVINO cannot start", RuntimeError):
+            version = require(package).__version__.partition("-")[0]
+            return f"{version}, {'with' if has_bf16() else 'without'} BF16"
+
+    def run(self, images: Sequence[Frame], thresholds: Thresholds, slot: int) -> Outputs:
+        tensors = self.feed(images, thresholds)
+        with RuntimeFailure.explaining("OpenVINO failed", RuntimeError):
+            for request in self.requests[slot]:
+                inputs = [tensors[_name(port)] for port in request.model_inputs]
+                # On OpenVINO's own thread: on the callers', each would grow a heap of its own.
+                request.start_async(inputs, share_inputs=True)
+                request.wait()
+                tensors |= {_name(port): array for port, array in request.results.items()}
+        return Outputs(*(tensors[name] for name in OUTPUTS))
+
+
+@functools.cache
+def _core() -> Any:
+    """The one Core of this process, which is never freed.
+
+    Each Core gives its thread a stack for signal handlers. If two are freed in the wrong order, the
+    thread is left with a stack that is gone, and the next Ctrl-C crashes the process.
+    """
+    core = require("openvino").Core()
+    never_free(core)
+    return core
+
+
+@functools.cache
+def _keep_thread_pool() -> None:
+    """TBB ends its threads with the last compiled model, which aborts a forked child."""
+    ov = require("openvino")
+    value = ov.opset13.parameter([1], ov.Type.f32)
+    model = ov.Model([ov.opset13.relu(value)], [value])
+    never_free(_core().compile_model(model, "CPU", {"ENABLE_CPU_PINNING": False}))
+
+
+def _name(port: Any) -> str:
+    known = {IMAGES, THRESHOLDS, NETWORK_INPUT, *OUTPUTS}
+    return str(min(port.get_names() & known))
+
+
+def _cut(model: Any) -> list[Any]:
+    """Three models: up to the network, the network, and what follows it."""
+    ov = require("openvino")
+    images, *thresholds = model.get_parameters()
+    ports = {
+        name: port
+        for op in model.get_ops()
+        for port in op.outputs()
+        for name in port.get_names()
+        if op.get_type_name() != "Result"
+    }
+    stages, start = [], images
+    for name in (NETWORK_INPUT, NETWORK_OUTPUT):
+        port = ports[name]
+        readers = port.get_target_inputs()
+        resumed = ov.opset13.parameter(port.get_partial_shape(), port.get_element_type())
+        for reader in readers:
+            reader.replace_source_output(resumed.output(0))
+        resumed.output(0).set_names({name})
+        port.set_names({name})
+        stages.append(ov.Model([port], [start]))
+        start = resumed
+    return [*stages, ov.Model([ports[name] for name in OUTPUTS[:-1]], [start, *thresholds])]

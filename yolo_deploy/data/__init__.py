@@ -1,1 +1,0 @@
-"""Images, video, labels and detections: what goes into a detector and what comes out."""

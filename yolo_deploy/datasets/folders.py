@@ -1,0 +1,142 @@
+"""Finding images and labels in folders, as people and their tools lay them out."""
+
+import logging
+import os
+import unicodedata
+from collections.abc import Iterable, Iterator, Sequence
+from functools import lru_cache
+from pathlib import Path, PurePosixPath
+
+from yolo_deploy.datasets.dataset import SPLIT_KINDS, split_kind, words
+from yolo_deploy.datasets.sample import composed
+from yolo_deploy.errors import counted
+from yolo_deploy.images.read import SUFFIXES
+
+log = logging.getLogger(__name__)
+
+# In any letter case, and the most telling first.
+IMAGE_FOLDERS = ("jpegimages", "images", "image", "imgs", "img", "photos")
+LABEL_FOLDERS = ("annotations", "labels", "annotation", "label", "xmls", "xml")
+ROLE_FOLDERS = {*IMAGE_FOLDERS, *LABEL_FOLDERS}
+FILLER_WORDS = {"set", "data", "list", "files", "ids", "split"}
+
+Key = tuple[str, ...]
+
+
+def walk(root: Path) -> list[Path]:
+    """The files under a folder, sorted, through links, and without hidden ones."""
+    found = []
+    for name, folders, files in os.walk(root, followlinks=True):
+        folder = Path(name)
+        if folder.is_symlink() and folder != root and _leads_back(folder):
+            folders.clear()
+            continue
+        folders[:] = filter(_visible, folders)
+        found += [folder / file for file in files if _visible(file)]
+    return sorted(found, key=str)
+
+
+def _leads_back(link: Path) -> bool:
+    target = link.resolve()
+    return any(parent.resolve().is_relative_to(target) for parent in link.parents)
+
+
+def _visible(name: str) -> bool:
+    return not name.startswith(".") and name != "__MACOSX"
+
+
+def children(folder: Path) -> list[Path]:
+    """What a folder holds, sorted and without hidden items. Nothing, if it is no folder."""
+    return sorted(path for path in folder.glob("*") if _visible(path.name))
+
+
+def subfolders(folder: Path, names: Sequence[str]) -> list[Path]:
+    """The folders in `folder` that have these names in any letter case, in the names' order."""
+    found = children(folder)
+    return [path for name in names for path in found if path.name.lower() == name and path.is_dir()]
+
+
+def with_suffix(files: Iterable[Path], *suffixes: str) -> list[Path]:
+    """The files that end in one of these suffixes, in any letter case."""
+    return [path for path in files if path.suffix.lower() in suffixes]
+
+
+def steps_below(root: Path, path: Path) -> Key:
+    """The steps from `root` to a path that `walk` found in it. `relative_to` is far slower."""
+    return path.parts[len(root.parts) :]
+
+
+def in_role_folder(files: list[Path], root: Path, names: Sequence[str]) -> list[Path]:
+    """The files under the first of these folder names that holds any."""
+    folders = [set(map(str.lower, steps_below(root, path)[:-1])) for path in files]
+    for name in names:
+        if found := [path for path, above in zip(files, folders, strict=True) if name in above]:
+            return found
+    return []
+
+
+def warn_of_unused(images: Sequence[Path], remedy: str) -> None:
+    """Say that these images are left out, since nothing shows whether anyone has labelled them."""
+    if images:
+        log.warning(
+            "left out %s with no label file, such as %s. If an image has no objects, %s.",
+            counted(len(images), "image"),
+            images[0],
+            remedy,
+        )
+
+
+def bare_name(name: str) -> str:
+    """What an image's file name shares with its label's: `a` for `a.JPG`, `a.txt`, `a.jpg.xml`."""
+    stem, suffix = os.path.splitext(name)
+    if suffix.lower() in SUFFIXES or suffix.lower() in (".xml", ".txt"):
+        return bare_name(stem)
+    return composed(name)
+
+
+def key(relative: str) -> Key:
+    """What an image's path shares with its label's: `images/a/1.jpg` is `labels/a/1.xml`."""
+    *folders, name = parts(relative) or ("",)
+    kept = [composed(part).lower() for part in folders if part.lower() not in ROLE_FOLDERS]
+    return (*kept, bare_name(name))
+
+
+def key_below(root: Path, path: Path) -> Key:
+    """The `key` of a path that `walk` found in `root`."""
+    return key("/".join(steps_below(root, path)))
+
+
+def parts(written: str) -> tuple[str, ...]:
+    """The steps of a path that was written on any system."""
+    return PurePosixPath(written.strip().replace("\\", "/")).parts
+
+
+@lru_cache(maxsize=256)  # it is asked of the folders of every file
+def names_a_split(name: str) -> bool:
+    """Of a folder or a list: `valid`, `train2017` and `test_images` do, `train_log` does not."""
+    rest = set(words(name)) - SPLIT_KINDS.keys() - ROLE_FOLDERS - FILLER_WORDS
+    return bool(split_kind(name)) and not rest
+
+
+def locate(written: str, folders: Sequence[Path]) -> Path | None:
+    """The file or folder that a path in a label file means, in the first folder that has it.
+
+    A path from another machine or working folder is found by its end.
+    """
+    for ending in endings(parts(written) or (".",)):
+        relative = str(PurePosixPath(*ending))
+        spellings = dict.fromkeys(
+            [relative, composed(relative), unicodedata.normalize("NFD", relative)]
+        )
+        for path in (folder / spelling for folder in folders for spelling in spellings):
+            if os.path.exists(path):
+                return path
+    return None
+
+
+def endings(steps: Key) -> Iterator[Key]:
+    """A path, and ever shorter ends of it. A split's folder stays: `val/1.jpg` is not `1.jpg`."""
+    for start, step in enumerate(steps):
+        yield steps[start:]
+        if len(steps) - start <= 3 and names_a_split(step):
+            return

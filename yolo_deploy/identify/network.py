@@ -1,0 +1,110 @@
+"""A network whose dialect is not known yet."""
+
+import math
+from collections.abc import Sequence
+from contextlib import suppress
+from functools import lru_cache
+from pathlib import Path
+from typing import Protocol
+
+import numpy as np
+from msgspec import structs
+from numpy.typing import NDArray
+
+from yolo_deploy.errors import InputError
+from yolo_deploy.identify.variations import FEEDING_KEYS, FRAMING_KEYS, Change, only
+from yolo_deploy.images.preprocess import to_frame
+from yolo_deploy.images.read import read_picture
+from yolo_deploy.images.views import Pixels
+from yolo_deploy.spec import reference
+from yolo_deploy.spec.dialects import Conventions
+from yolo_deploy.spec.fitting import BOX_COUNTS, fit, likely_grids
+from yolo_deploy.spec.reference import Floats
+from yolo_deploy.spec.spec import VOC_NAMES, Dialect, Size, Spec
+
+FEWEST_CELLS = 9
+BATCH = 8
+LARGEST_OUTPUT = 1e6  # a wrong normalisation can blow a network up
+
+
+class Network(Protocol):
+    """What the search needs of a checkpoint."""
+
+    @property
+    def size(self) -> Size:
+        """The size of its input."""
+
+    @property
+    def channels(self) -> int:
+        """The channels of its input."""
+
+    @property
+    def shape(self) -> Sequence[int]:
+        """The shape of its output for one image."""
+
+    @property
+    def known(self) -> Conventions | None:
+        """What the user or the checkpoint says, which is tried first."""
+
+    def run(self, planes: NDArray[np.float32]) -> NDArray[np.float32]:
+        """`[N, channels, H, W]` to `[N, width]`."""
+
+
+class Outputs:
+    """Runs the network once for each image and way of feeding it, however often it is decoded."""
+
+    def __init__(self, network: Network) -> None:
+        self.network = network
+        self._outputs: dict[tuple[Dialect, Path], Floats] = {}
+        self._framed = lru_cache(maxsize=200)(self._frame)
+
+    def of(self, images: Sequence[Path], dialect: Dialect) -> list[Floats]:
+        """The flat output for each image."""
+        feeding, framing = only(dialect, FEEDING_KEYS), only(dialect, FRAMING_KEYS)
+        new = [image for image in dict.fromkeys(images) if (feeding, image) not in self._outputs]
+        for start in range(0, len(new), BATCH):
+            batch = new[start : start + BATCH]
+            pixels = np.stack([self._framed(image, framing) for image in batch])
+            outputs = np.nan_to_num(self.network.run(reference.normalise(pixels, feeding)))
+            for image, output in zip(batch, outputs, strict=True):
+                self._outputs[feeding, image] = output.clip(-LARGEST_OUTPUT, LARGEST_OUTPUT)
+        return [self._outputs[feeding, image] for image in images]
+
+    def _frame(self, image: Path, framing: Dialect) -> Pixels:
+        return to_frame(read_picture(image), self.network.size, framing)
+
+
+def shapes(network: Network, names: Sequence[str] | None, least_classes: int = 1) -> list[Spec]:
+    """A spec for each way to cut the output into cells, boxes and classes, and to order it."""
+    known = network.known or Conventions(Dialect(name="identified"))
+    width = math.prod(network.shape)
+    counts = [cells for cells in range(1, width // 6 + 1) if width % cells == 0]
+    grids = [grid for cells in counts for grid in likely_grids(cells, network.size)]
+    plain = Dialect(name="identified", channels="grey" if network.channels == 1 else "rgb")
+    orders: list[Change] = [{"channels_first": False}, {"channels_first": True}]
+    if len(network.shape) == 1:
+        orders.append({"channels_first": False, "layout": "blocks"})
+
+    found = []
+    for boxes in dict.fromkeys((known.dialect.boxes, *BOX_COUNTS)):
+        for grid in [known.grid] if known.grid else grids:
+            classes = width // math.prod(grid) - 5 * boxes
+            if classes < least_classes or (names and classes != len(names)):
+                continue
+            for order in orders:
+                dialect = structs.replace(plain, boxes=boxes, **order)
+                with suppress(InputError):
+                    called = names or _default_names(classes, known)
+                    found.append(fit(dialect, called, network.size, network.shape, grid))
+    if not found:
+        classes_wanted = len(names) if names else f"at least {least_classes}"
+        raise InputError(
+            f"the network's output, {list(network.shape)} for each {network.size} image, is no "
+            f"grid of boxes and {classes_wanted} classes. Check --names and --imgsz."
+        )
+    return [spec for spec in found if spec.cells >= FEWEST_CELLS] or found
+
+
+def _default_names(classes: int, known: Conventions) -> tuple[str, ...]:
+    fitting = (names for names in (known.names, VOC_NAMES) if names and len(names) == classes)
+    return next(fitting, tuple(map(str, range(classes))))

@@ -1,0 +1,1 @@
+"""Images and detections: what goes into a detector and what comes out."""

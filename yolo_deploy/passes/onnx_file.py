@@ -1,0 +1,49 @@
+"""Graphs to and from files, and into ONNX Runtime."""
+
+from pathlib import Path
+from typing import Any
+
+import onnx_ir as ir
+
+from yolo_deploy import __version__
+from yolo_deploy.backends.onnx_runtime import open_session
+from yolo_deploy.errors import InputError
+from yolo_deploy.files import scratch_folder
+from yolo_deploy.graph.builder import Builder
+
+ONE_FILE_BYTES = 2_000_000_000  # protobuf cannot hold more than 2 GiB
+IR_VERSION = 10
+
+
+def read_part(path: Path, first: str, last: str) -> ir.Graph:
+    """The part of an exported graph that leads from one named tensor to another."""
+    with InputError.explaining(f"cannot load {path}", Exception):
+        model = ir.load(path, format="protobuf")
+        ir.external_data.load_to_model(model)
+    values = ir.convenience.create_value_mapping(model.graph)
+    if missing := {first, last} - values.keys():
+        raise InputError(f"cannot load {path}: its graph has no tensor {min(missing)!r}")
+    op = Builder("part")
+    start = op.twin(values[first])
+    for node in model.graph:
+        if values[first] not in node.outputs and "body" not in node.attributes:
+            op.copy(node)
+    return op.graph([start], [op.twin(values[last])], model.opset_imports[""])
+
+
+def save(graph: ir.Graph, path: Path) -> None:
+    """Write a graph with no metadata. Past 2 GB the weights go to `NAME.data`."""
+    model = ir.Model(
+        graph, ir_version=IR_VERSION, producer_name="yolo-deploy", producer_version=__version__
+    )
+    size = sum(x.const_value.nbytes for x in graph.initializers.values() if x.const_value)
+    weights = path.with_name(f"{path.name}.data")
+    weights.unlink(missing_ok=True)  # of an earlier attempt
+    ir.save(model, path, "protobuf", weights.name if size >= ONE_FILE_BYTES else None)
+
+
+def session_of(graph: ir.Graph, threads: int | None = None) -> Any:
+    """An ONNX Runtime session on the CPU."""
+    with scratch_folder() as folder:
+        save(graph, path := folder / "part.onnx")
+        return open_session(path, threads=threads)

@@ -1,0 +1,1 @@
+"""The Runner, and how a model is opened in one."""

@@ -1,1 +1,0 @@
-"""The Runner, and one small backend for each runtime."""

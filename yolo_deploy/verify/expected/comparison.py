@@ -1,0 +1,131 @@
+"""The user's detections against a network's: first box by box, and then as lists.
+
+The boxes and scores show how much noise lies between the user's code and ours. Only that much
+noise may excuse a difference in the lists, so where the values agree exactly, the lists must too.
+"""
+
+from collections import Counter
+from collections.abc import Sequence
+
+import numpy as np
+
+from yolo_deploy.spec.kinds import Limits
+from yolo_deploy.spec.spec import Dialect
+from yolo_deploy.verify.expected.decoded import Decoded
+from yolo_deploy.verify.expected.file import Photo
+from yolo_deploy.verify.selection import ROUNDING, Lists, Noise, Rules
+
+PIXEL_NOISE = Limits(scores=0.03, boxes=0.02)  # of another JPEG decoder, or a resize in floats
+FEWEST_BOXES = 5
+UNSEEN_NOISE = 1.5  # times the largest error seen, since only the kept boxes show their errors
+MOST_NEAR_TIES = 0.25  # of the user's boxes
+
+
+def differences(lists: Lists) -> int:
+    """Boxes that only one list has. Near ties count only if they are too many to be chance."""
+    many = lists.near_ties > max(2, MOST_NEAR_TIES * lists.same)
+    return lists.missing + lists.extra + (lists.near_ties if many else 0)
+
+
+class Comparison:
+    """The errors of the user's boxes and scores, and the noise that they show."""
+
+    def __init__(self, photos: Sequence[Decoded]) -> None:
+        self.photos = photos
+        scores = np.concatenate([each.photo.found.scores for each in photos])
+        score_errors = np.abs(np.concatenate([each.score_errors() for each in photos]))
+        box_errors = np.abs(np.concatenate([each.box_errors() for each in photos])).max(axis=1)
+        rounding = np.concatenate(
+            [np.full(len(each.theirs.cell), each.photo.rounding) for each in photos]
+        )
+        self.count = len(scores)
+        self.score_error, self.box_error = float(score_errors.max()), float(box_errors.max())
+
+        # Where every score is small, a fixed limit would let any of them pass.
+        self.score_limit = min(PIXEL_NOISE.scores, float(np.abs(scores).max()) / 4) + ROUNDING
+        score_noise = min(self.score_error, self.score_limit)
+        # Noise that leaves the scores alone does not move the boxes far.
+        moved = np.clip(4 * score_noise / self.score_limit, 0.25, 1)
+        self.box_limit = float(PIXEL_NOISE.boxes * moved)
+        self._wrong_box = box_errors > self.box_limit + rounding
+        self._wrong_score = score_errors > self.score_limit
+
+        # A score is a conf times a class value, so each of those has more noise than it.
+        top_conf = max(np.abs(each.grid.conf).max() for each in photos)
+        top_score = max(np.abs(each.scores).max() for each in photos)
+        factor = np.clip(min(top_conf, top_score / max(top_conf, ROUNDING)), ROUNDING, 1)
+        # The errors of weak boxes are smaller than those of strong ones.
+        weakest = np.argsort(scores)[: max(self.count // 2, FEWEST_BOXES)]
+        weak_noise = min(float(score_errors[weakest].max()), score_noise)
+        self._factor = float(factor)
+        self.noise = Noise(
+            scores=UNSEEN_NOISE * score_noise + ROUNDING,
+            factors=float(UNSEEN_NOISE * score_noise / factor) + ROUNDING,
+            # The threshold is inferred from one box, so that box's error counts too.
+            threshold=2 * UNSEEN_NOISE * weak_noise + ROUNDING,
+            boxes=float(box_errors[~self._wrong_box].max(initial=0)) + ROUNDING,
+        )
+
+    @property
+    def worst_photo(self) -> Photo:
+        """The photo whose boxes, scores or classes are furthest from the user's."""
+
+        def error(each: Decoded) -> float:
+            errors = each.box_errors(), each.score_errors(), each.class_gaps()
+            return max(float(np.abs(kind).max(initial=0)) for kind in errors)
+
+        return max(self.photos, key=error).photo
+
+    def wrong_values(self, *, any_class: bool = False) -> Counter[str]:
+        """How many of the user's detections have a box, score or class that the network lacks.
+
+        A class must be its cell's top one, unless the dialect or `any_class` allows them all.
+        """
+        gaps = np.concatenate([each.class_gaps() for each in self.photos])
+        wrong_class = gaps > 2 * self.noise.factors
+        if any_class or self.photos[0].spec.dialect.candidates == "every-class":
+            wrong_class[:] = False
+        kinds = np.select(
+            [self._wrong_box, wrong_class, self._wrong_score], ["boxes", "classes", "scores"], ""
+        )
+        return Counter(kinds[kinds != ""].tolist())
+
+    def threshold(self, dialect: Dialect) -> float:
+        """The user's conf threshold, taken to be just under the least that they kept."""
+        kept = np.concatenate(
+            [each.value(dialect.threshold_on, each.theirs) for each in self.photos]
+        )
+        return float(kept.min()) - ROUNDING
+
+    def least_conf(self) -> float:
+        """The highest `min_box_conf` that lets all the user's boxes by."""
+        confs = np.concatenate([each.value("conf", each.theirs) for each in self.photos])
+        return float(np.clip(confs.min() - ROUNDING, 0, 1))
+
+    def least_iou(self, dialect: Dialect) -> float:
+        """The most that two of the user's boxes overlap. A higher threshold only lets more by."""
+        overlaps = (each.overlaps(each.theirs, each.theirs, dialect) for each in self.photos)
+        most = max(float(np.triu(pairs, 1).max(initial=0)) for pairs in overlaps)
+        return min(most + ROUNDING, 1)
+
+    def lists(self, dialect: Dialect, give_up_at: float = np.inf) -> Lists:
+        """Compare with the lists that these rules make, stopping at this many differences."""
+        conf, total = self.threshold(dialect), Lists()
+        for photo in self.photos:
+            total = Lists.total([total, self.list_of(photo, dialect, conf)])
+            if total.missing + total.extra >= give_up_at:
+                break
+        return total
+
+    def list_of(self, photo: Decoded, dialect: Dialect, conf: float) -> Lists:
+        """Compare one photo's lists."""
+        most = len(photo.theirs.cell) if photo.photo.truncated else photo.scores.size
+        rules = Rules(dialect, conf, dialect.iou, most, keeps_empty=False)
+        noise = self.noise
+        if dialect.threshold_on == "conf":
+            noise = noise._replace(threshold=noise.threshold / self._factor)
+        return photo.compare(photo.theirs, rules, noise)
+
+    def fits(self, dialect: Dialect) -> bool:
+        """Whether these rules make the user's lists."""
+        return not differences(self.lists(dialect, give_up_at=1))
