@@ -4,6 +4,7 @@ import pickle
 import pytest
 
 from yolo_deploy import InputError, RuntimeFailure
+from yolo_deploy.errors import on_command_line, option
 from yolo_deploy.verify.parity import ParityError
 
 
@@ -52,3 +53,9 @@ def test_a_command_that_runs_out_of_memory_says_so(cli, swatch_checkpoint, tmp_p
     flags = "--model", f"{tmp_path}/net.py:Net", *swatch_checkpoint[3:]
     result = cli("inspect", swatch_checkpoint[0], *flags, fails="memory")
     assert result.err == "error: there is not enough memory.\n"
+
+
+def test_an_option_is_named_as_the_caller_writes_it():
+    with on_command_line():
+        assert (option("max_det"), option("device", "cpu")) == ("--max-det", "--device cpu")
+    assert (option("max_det"), option("device", "cpu")) == ("`max_det`", "`device='cpu'`")

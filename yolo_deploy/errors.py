@@ -3,6 +3,8 @@
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
+_on_command_line = False
+
 
 class YoloDeployError(Exception):
     """The base of both kinds. Its message names the cause and the way out."""
@@ -35,6 +37,25 @@ class InputError(YoloDeployError):
 
 class RuntimeFailure(YoloDeployError):
     """The input was fine, but a runtime, a device or a package failed or is missing."""
+
+
+def option(name: str, value: object = None) -> str:
+    """An option as the caller writes it: `max_det=3` in Python, and `--max-det 3` in a command."""
+    if not _on_command_line:
+        return f"`{name}`" if value is None else f"`{name}={value!r}`"
+    flag = "--" + name.replace("_", "-")
+    return flag if value is None else f"{flag} {value}"
+
+
+@contextmanager
+def on_command_line() -> Iterator[None]:
+    """While the block runs, messages on every thread name options as flags."""
+    global _on_command_line
+    _on_command_line = True
+    try:
+        yield
+    finally:
+        _on_command_line = False
 
 
 def listed(items: Sequence[str], most: int = 6) -> str:

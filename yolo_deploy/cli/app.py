@@ -15,7 +15,7 @@ import typer
 
 from yolo_deploy import __version__
 from yolo_deploy.cli.repeats import NoRepeats
-from yolo_deploy.errors import YoloDeployError
+from yolo_deploy.errors import YoloDeployError, on_command_line
 from yolo_deploy.images.urls import scheme_of, without_secrets
 
 COMMANDS = {
@@ -74,7 +74,7 @@ def _messages(arguments: list[str]) -> Iterator[logging.Logger]:
     log.handlers, log.propagate = [_Messages(arguments)], False
     warn_once = functools.cache(log.warning)  # a command may load one model several times
     try:
-        with warnings.catch_warnings():
+        with warnings.catch_warnings(), on_command_line():
             warnings.showwarning = lambda message, *_: warn_once("%s", str(message))
             yield log
     finally:
