@@ -1,12 +1,13 @@
 """What the benchmarks share: photos and interleaved timing."""
 
 import statistics
-import time
 from collections.abc import Callable, Mapping
 from pathlib import Path
 
 import skimage
 from PIL import Image
+
+from yolo_deploy import timing
 
 
 def photos(count: int) -> list[Image.Image]:
@@ -29,14 +30,8 @@ def write_photos(folder: Path, count: int) -> list[Path]:
 
 def interleave(calls: Mapping[str, Callable[[], object]], rounds: int) -> dict[str, list[float]]:
     """Milliseconds of each call in each round, after two rounds of warm-up."""
-    times: dict[str, list[float]] = {name: [] for name in calls}
-    for _ in range(2 + rounds):
-        for name, call in calls.items():
-            time.sleep(0.05)  # the last runtime's threads spin for a while, and would slow this one
-            start = time.perf_counter()
-            call()
-            times[name].append(1000 * (time.perf_counter() - start))
-    return {name: values[2:] for name, values in times.items()}
+    seconds = timing.interleave(list(calls.values()), 2 + rounds, pause_seconds=0.05)
+    return {name: [1000 * x for x in own[2:]] for name, own in zip(calls, seconds, strict=True)}
 
 
 def quartiles(values: list[float]) -> str:

@@ -1,3 +1,4 @@
+import numpy as np
 import pytest
 from PIL import Image
 
@@ -16,14 +17,25 @@ def test_bench_reports_a_consistent_sweep(cli, swatch_checkpoint, swatch_onnx, t
         for batch in (1, 12)
         for callers in (1, 2)
     ]
-    for eager, result in zip(results[:4] * 2, results, strict=True):
-        assert 0 < result["p50_ms"] <= result["p90_ms"] <= result["p99_ms"]
-        assert result["samples"] >= 10
-        assert result["speedup"] == pytest.approx(eager["p50_ms"] / result["p50_ms"])
-        assert sum(result["stage_shares"].values()) == pytest.approx(1)
+    assert min(result["samples"] for result in results) >= 10
     assert results[-1]["peak_memory_mb"] < results[0]["peak_memory_mb"]  # it has no PyTorch
     assert "onnxruntime" in report["versions"]
     assert Image.open(tmp_path / "b.png").width > 300
+
+
+def test_the_figures_follow_from_the_times(cli, swatch_checkpoint, swatch_onnx, monkeypatch):
+    def measure(cases, seconds, on_round):
+        for case, slowest in zip(cases, (0.4, 0.1), strict=True):
+            case.latencies = np.linspace(0, slowest, 101).tolist()
+            case.elapsed, case.stage_seconds = 10.1, [1, 6, 1]
+
+    monkeypatch.setattr("yolo_deploy.measure.bench.measure", measure)
+    monkeypatch.setattr("yolo_deploy.measure.bench.footprint", lambda *_: Footprint(1.0, None))
+    flags = "--batch", 3, "--device", "cpu", "--json"
+    _, result = cli("bench", *swatch_checkpoint, swatch_onnx, *flags).json["results"]
+    keys = "p50_ms", "p90_ms", "p99_ms", "speedup", "images_per_second"
+    assert [result[key] for key in keys] == pytest.approx([50, 90, 99, 4, 30])
+    assert result["stage_shares"] == {"prepare": 0.125, "infer": 0.75, "finish": 0.125}
 
 
 def test_bench_prints_tables(cli, swatch_onnx, photos):

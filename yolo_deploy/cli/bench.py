@@ -16,7 +16,7 @@ from yolo_deploy.extras import versions
 from yolo_deploy.files import scratch_folder
 from yolo_deploy.images.find import find_files
 from yolo_deploy.measure import plots
-from yolo_deploy.measure.bench import Plan, Result, bench
+from yolo_deploy.measure.bench import BenchPlan, Measurement, bench
 from yolo_deploy.measure.footprint import cpu_name
 from yolo_deploy.runner.doctor import gpu_names
 from yolo_deploy.spec.options import BUNDLED, CheckpointOptions
@@ -52,7 +52,7 @@ def command(
     if plot:
         plots.check_plot(plot)
     with scratch_folder() as folder:
-        plan = Plan(
+        plan = BenchPlan(
             models=models or _bundled(Path(folder), runtimes),
             options=options,
             runtimes=runtimes,
@@ -89,7 +89,7 @@ def _bundled(folder: Path, runtimes: list[str]) -> list[Path]:
     return [BUNDLED, graph]
 
 
-def _label(result: Result) -> str:
+def _label(result: Measurement) -> str:
     return f"{Path(result.model).name}  {result.runtime} {result.device} {result.precision}"
 
 
@@ -97,7 +97,7 @@ def _number(value: float | None, form: str = "{:.2f}") -> str:
     return "-" if value is None else form.format(value)
 
 
-def _show(results: list[Result]) -> None:
+def _show(results: list[Measurement]) -> None:
     """Separate tables, so that each fits a terminal: what is run, how fast, and on a GPU where."""
     models, timings, gpu_timings = [], [], []
     groups = itertools.groupby(results, lambda result: (result.model, _label(result)))
@@ -124,7 +124,7 @@ def _show(results: list[Result]) -> None:
         show("\nDevice time is the GPU's after the upload. Host time is the rest of p50.")
 
 
-def _plot(results: list[Result], path: Path) -> None:
+def _plot(results: list[Measurement], path: Path) -> None:
     labels = [f"{_label(row)}, batch {row.batch}, callers {row.callers}" for row in results]
     panels = {
         "p50 latency, ms": [row.p50_ms for row in results],

@@ -30,7 +30,7 @@ Loader = Callable[[], Runner]
 
 
 @dataclass(frozen=True, kw_only=True)
-class Plan:
+class BenchPlan:
     """What to time. `device`, `precision` and `threads` are as in `load`."""
 
     models: Sequence[Path]
@@ -44,7 +44,7 @@ class Plan:
     files: Sequence[Path] = ()  # photos, in place of generated images
 
 
-class Result(Struct, frozen=True, kw_only=True):
+class Measurement(Struct, frozen=True, kw_only=True):
     """One way to run a model, at one batch size and number of callers."""
 
     model: str
@@ -67,7 +67,7 @@ class Result(Struct, frozen=True, kw_only=True):
     peak_memory_mb: float | None
 
 
-def bench(plan: Plan, seconds: float, on_round: Callable[[float], None]) -> list[Result]:
+def bench(plan: BenchPlan, seconds: float, on_round: Callable[[float], None]) -> list[Measurement]:
     """Time every combination for at least `seconds` in all. `on_round` gets the share done."""
     entries = []
     with ExitStack() as runners:
@@ -82,10 +82,10 @@ def bench(plan: Plan, seconds: float, on_round: Callable[[float], None]) -> list
                     entries.append((path, cost, Case(runner, images, batch, callers)))
         cases = [case for _, _, case in entries]
         measure(cases, seconds, on_round)
-    return [_result(path, cost, case, cases) for path, cost, case in entries]
+    return [_measurement(path, cost, case, cases) for path, cost, case in entries]
 
 
-def _ways_to_run(path: Path, plan: Plan) -> Iterator[tuple[Loader, Runner]]:
+def _ways_to_run(path: Path, plan: BenchPlan) -> Iterator[tuple[Loader, Runner]]:
     # A runtime that runs none of the models is tried too, for the sake of its error.
     unused = [name for name in plan.runtimes if not any(runs(name, each) for each in plan.models)]
     runtimes = [name for name in plan.runtimes if runs(name, path) or name in unused]
@@ -97,7 +97,7 @@ def _ways_to_run(path: Path, plan: Plan) -> Iterator[tuple[Loader, Runner]]:
 
 
 def _ways_to_run_checkpoint(
-    path: Path, plan: Plan, runtime: str | None
+    path: Path, plan: BenchPlan, runtime: str | None
 ) -> Iterator[tuple[Loader, Runner]]:
     """Eager FP32, and then the precision that was asked for or, on a GPU, the tuned FP16 path."""
     runtime, asked = (None, None) if is_reference(path, plan.models) else (runtime, plan.precision)
@@ -113,7 +113,7 @@ def _ways_to_run_checkpoint(
             log.warning("The tuned FP16 path is left out: %s", error)
 
 
-def _open(path: Path, plan: Plan, **arguments: Any) -> tuple[Loader, Runner]:
+def _open(path: Path, plan: BenchPlan, **arguments: Any) -> tuple[Loader, Runner]:
     """A Runner, and a function with which another process can open its like."""
     arguments |= {"device": plan.device, "threads": plan.threads, "concurrency": max(plan.callers)}
     arguments |= options_for(path, plan.models, plan.options)
@@ -121,7 +121,7 @@ def _open(path: Path, plan: Plan, **arguments: Any) -> tuple[Loader, Runner]:
     return loader, loader()
 
 
-def _result(path: Path, cost: Footprint, case: Case, cases: Sequence[Case]) -> Result:
+def _measurement(path: Path, cost: Footprint, case: Case, cases: Sequence[Case]) -> Measurement:
     runner, median = case.runner, case.percentile_ms(50)
     eager = [
         other.percentile_ms(50)
@@ -129,7 +129,7 @@ def _result(path: Path, cost: Footprint, case: Case, cases: Sequence[Case]) -> R
         if (other.runner.runtime, other.runner.precision) == EAGER
         and (other.batch, other.callers) == (case.batch, case.callers)
     ]
-    return Result(
+    return Measurement(
         model=str(path),
         runtime=runner.runtime,
         device=runner.device,

@@ -1,12 +1,12 @@
 """How long a caller waits, from arrays in host memory to `Detections`."""
 
 import itertools
-import random
 import statistics
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
+from functools import partial
 
 import numpy as np
 
@@ -17,6 +17,7 @@ from yolo_deploy.images.textures import textured
 from yolo_deploy.images.views import Pixels
 from yolo_deploy.runner.runner import Runner
 from yolo_deploy.spec.metadata import Metadata
+from yolo_deploy.timing import interleave, repeat
 
 STAGES = ("prepare", "infer", "finish")
 IMAGES = 8
@@ -68,13 +69,14 @@ class Case:
         return {name: part / total for name, part in zip(STAGES, self.stage_seconds, strict=True)}
 
     def take_turn(self, pool: ThreadPoolExecutor) -> None:
-        """Let each caller make at least one timed call."""
+        """Let each caller make at least one timed call. Some turns time the stages too."""
         start = time.perf_counter()
-        deadlines = [start + TURN_SECONDS * self.callers] * self.callers
-        turns = (map if self.callers == 1 else pool.map)(self._call_until, deadlines)
-        latencies = list(itertools.chain(*turns))
+        latencies = self.call_for_a_turn(pool)
         self.elapsed += time.perf_counter() - start
         self.latencies += latencies
+        if len(self.rounds) % STAGE_EVERY == 0:
+            self.time_stages()
+            self.time_device()
         self.rounds.append(statistics.median(latencies))
 
     def time_stages(self) -> None:
@@ -98,14 +100,16 @@ class Case:
             batches = (frames[start : start + step] for start in range(0, len(frames), step))
             self.device_seconds.append(sum(runner.device_seconds(each) or 0 for each in batches))
 
-    def _call_until(self, deadline: float) -> list[float]:
-        latencies: list[float] = []
-        while not latencies or time.perf_counter() < deadline:
-            images = self._batch(len(self.latencies) + len(latencies))
-            start = time.perf_counter()
-            self.runner.predict_batch(images)
-            latencies.append(time.perf_counter() - start)
-        return latencies
+    def call_for_a_turn(self, pool: ThreadPoolExecutor) -> list[float]:
+        """Let all callers call at once for one turn, and return the seconds of every call."""
+
+        def call(caller: int) -> list[float]:
+            batches = map(self._batch, itertools.count(len(self.latencies)))
+            seconds = TURN_SECONDS * self.callers
+            return repeat(lambda: self.runner.predict_batch(next(batches)), seconds)
+
+        turns = (map if self.callers == 1 else pool.map)(call, range(self.callers))
+        return list(itertools.chain(*turns))
 
     def _batch(self, first: int) -> list[Pixels]:
         return [self.images[(first + offset) % len(self.images)] for offset in range(self.batch)]
@@ -122,21 +126,11 @@ def frames_to_time(images: Sequence[ImageLike], metadata: Metadata) -> list[Pixe
 
 
 def measure(cases: Sequence[Case], seconds: float, on_round: Callable[[float], None]) -> None:
-    """Time the cases in turns, so that heat and other load fall on all alike."""
+    """Time the cases in turns for at least `seconds`. `on_round` gets the share that is done."""
     with ThreadPoolExecutor(max(case.callers for case in cases)) as pool:
         for case in cases:
-            for _ in range(WARM_UP_ROUNDS):
-                case.take_turn(pool)
             case.latencies, case.rounds, case.elapsed = [], [], 0.0
-        start, rounds, done = time.perf_counter(), 0, 0.0
-        order = random.Random(0)
-        while done < 1:
-            # A runtime's threads and caches slow down the next turn, so no case always follows it.
-            for case in order.sample(cases, len(cases)):
-                case.take_turn(pool)
-                if rounds % STAGE_EVERY == 0:
-                    case.time_stages()
-                    case.time_device()
-            rounds += 1
-            done = min(rounds / MIN_ROUNDS, (time.perf_counter() - start) / max(seconds, 1e-9), 1)
-            on_round(done)
+            for _ in range(WARM_UP_ROUNDS):
+                case.call_for_a_turn(pool)
+        turns = [partial(case.take_turn, pool) for case in cases]
+        interleave(turns, MIN_ROUNDS, seconds, on_round=on_round)
