@@ -138,7 +138,7 @@ def test_a_name_that_the_font_lacks_is_drawn_as_its_id_with_one_warning(monkeypa
     for name in ("猫", "개", "นก", "घर", "cat 猫") if font else ("\U00016f00", "a\U00016f01"):
         assert labelled(name, font=font) == labelled("1", font=font)
     assert len(caplog.records) == 1
-    assert "--font" in caplog.text
+    assert "`font='FILE'`" in caplog.text
 
 
 def test_a_font_is_a_path_or_a_pil_font():

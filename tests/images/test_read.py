@@ -8,10 +8,10 @@ import zlib
 import cv2
 import numpy as np
 import pytest
-from PIL import Image, ImageFile
+from PIL import Image, ImageFile, ImageOps
 
 from yolo_deploy import InputError, YoloDeployError, frames
-from yolo_deploy.images.read import read_header, read_image, read_picture
+from yolo_deploy.images.read import EXIF_ORIENTATIONS, read_header, read_image, read_picture
 
 RGB = np.random.default_rng(0).integers(0, 256, (6, 9, 3), np.uint8)
 GREY = RGB[..., 0]
@@ -60,6 +60,19 @@ def test_exif_orientation_is_applied(tmp_path, kind):
     with Image.open(path) as picture:
         for image in (path, path.read_bytes(), picture, picture):
             np.testing.assert_array_equal(read_picture(image), upright)
+
+
+@pytest.mark.parametrize("orientation", range(1, 9))
+def test_the_steps_of_an_orientation_make_the_upright_picture(orientation):
+    exif, steps = Image.Exif(), EXIF_ORIENTATIONS[orientation]
+    exif[0x0112] = orientation
+    data = encoded(Image.fromarray(RGB), exif=exif)
+    stepped = RGB.swapaxes(0, 1) if steps.transpose else RGB
+    stepped = stepped[:: -1 if steps.flip_rows else 1, :: -1 if steps.flip_columns else 1]
+    for upright in (read_picture(data), stepped):
+        np.testing.assert_array_equal(
+            upright, ImageOps.exif_transpose(Image.open(io.BytesIO(data)))
+        )
 
 
 @pytest.mark.parametrize(
@@ -126,7 +139,7 @@ def test_an_application_may_raise_pillows_limit(monkeypatch):
 
 @pytest.mark.parametrize("limit", [0, -1, 1.5, "9", True])
 def test_a_bad_limit_is_refused(limit):
-    with pytest.raises(InputError, match="max_pixels must be"):
+    with pytest.raises(InputError, match="`max_pixels` must be"):
         read_picture(RGB, max_pixels=limit)
 
 
@@ -135,7 +148,7 @@ def test_a_bad_limit_is_refused(limit):
     [
         ("PIL.ImageFile.ImageFile.load", MemoryError),
         ("PIL.Image.Image.getexif", MemoryError),
-        ("yolo_deploy.images.read.load_8_bits", ValueError),
+        ("yolo_deploy.images.read.decode_rgb", ValueError),
         ("yolo_deploy.images.read.orientation_of", TypeError),
     ],
 )

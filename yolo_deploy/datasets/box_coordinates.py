@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from yolo_deploy.datasets.sample import Sample
 from yolo_deploy.errors import InputError, counted
-from yolo_deploy.images.read import read_header
+from yolo_deploy.images.read import EXIF_ORIENTATIONS, read_header
 from yolo_deploy.spec.spec import Size
 
 log = logging.getLogger(__name__)
@@ -19,17 +19,6 @@ Boxes = NDArray[np.float64]
 
 UNIT = Size(1, 1)
 SLACK = 0.02  # of a side: tools let a box stick out a little
-# For each EXIF orientation, the way from stored to upright: swap the axes, mirror x, mirror y.
-TURNS = {
-    1: (False, False, False),
-    2: (False, True, False),
-    3: (False, True, True),
-    4: (False, False, True),
-    5: (True, False, False),
-    6: (True, True, False),
-    7: (True, True, True),
-    8: (True, False, True),
-}
 
 
 class Stated(NamedTuple):
@@ -74,7 +63,7 @@ class _Image(NamedTuple):
 
     @property
     def stored(self) -> Size:
-        swapped, _, _ = TURNS[self.orientation]
+        swapped = EXIF_ORIENTATIONS[self.orientation].transpose
         return Size(self.upright.height, self.upright.width) if swapped else self.upright
 
     @property
@@ -182,9 +171,9 @@ def _enclosing(boxes: Boxes, degrees: Sequence[float]) -> Boxes:
 
 
 def _turned(boxes: Boxes, orientation: int, upright: Size) -> Boxes:
-    swapped, *mirrored = TURNS[orientation]
+    turn = EXIF_ORIENTATIONS[orientation]
     corners = boxes.reshape(-1, 2, 2)  # [n, corner, axis]
-    if swapped:
+    if turn.transpose:
         corners = corners[..., ::-1]
-    corners = np.where(mirrored, np.array(upright) - corners, corners)
+    corners = np.where([turn.flip_columns, turn.flip_rows], np.array(upright) - corners, corners)
     return np.sort(corners, axis=1).reshape(-1, 4)

@@ -13,14 +13,14 @@ import numpy as np
 from msgspec import Meta, Struct
 
 from yolo_deploy.datasets import folders
-from yolo_deploy.datasets.box_coordinates import TURNS, Stated, stated_size
+from yolo_deploy.datasets.box_coordinates import Stated, stated_size
 from yolo_deploy.datasets.dataset import DataSet, split_kind
 from yolo_deploy.datasets.marks import Marked, gather, read_marks
 from yolo_deploy.datasets.sample import composed
 from yolo_deploy.datasets.splitting import split_files
 from yolo_deploy.errors import InputError, counted, listed
 from yolo_deploy.files import read_text
-from yolo_deploy.images.read import read_header
+from yolo_deploy.images.read import EXIF_ORIENTATIONS, read_header
 from yolo_deploy.spec.spec import Size
 
 log = logging.getLogger(__name__)
@@ -172,7 +172,7 @@ def _attributes(annotation: Annotation) -> dict[str, object]:
 def _is_unturned(size: Size, image: Path) -> bool:
     """Whether the image has an EXIF quarter turn, and `size` is the shape it has before that."""
     upright, orientation = read_header(image)
-    swapped, _, _ = TURNS[orientation]
+    swapped = EXIF_ORIENTATIONS[orientation].transpose
     return swapped and (size.width > size.height) != (upright.width > upright.height)
 
 

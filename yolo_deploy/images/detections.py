@@ -11,8 +11,7 @@ from PIL import Image
 
 from yolo_deploy.errors import InputError
 from yolo_deploy.images.draw import Font, draw_boxes
-from yolo_deploy.images.read import Color, ImageLike, check_color, read_image
-from yolo_deploy.images.views import Turned, size_of
+from yolo_deploy.images.read import Color, ImageLike, Turned, check_color, read_image, size_of
 from yolo_deploy.spec.spec import Size
 
 

@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image, ImageDraw, ImageFont
 
-from yolo_deploy.errors import InputError
+from yolo_deploy.errors import InputError, option
 
 log = logging.getLogger(__name__)
 
@@ -106,8 +106,9 @@ def _legible(name: str, class_id: int, font: Font | None) -> str:
         _fonts_warned_of.add(font)
         log.warning(
             "the font lacks characters of the class name %r, so such classes are drawn as their "
-            "ids. Give a font that has them: draw(image, font=FILE), or predict --font FILE.",
+            "ids. Give a font that has them with %s.",
             name,
+            option("font", "FILE"),
         )
     return str(class_id)
 

@@ -1,11 +1,11 @@
-"""Seeded stand-ins for photos. A blank image would flatter a benchmark and blind a parity check."""
+"""Seeded synthetic images. A blank one would make a benchmark too fast and a check too easy."""
 
 import itertools
 
 import numpy as np
 from PIL import Image
 
-from yolo_deploy.images.views import Pixels
+from yolo_deploy.images.read import Pixels
 from yolo_deploy.spec.spec import Size
 
 OCTAVES = {3: 150, 9: 90, 40: 50, 200: 30}  # cells across the image: amplitude in grey levels
@@ -27,8 +27,8 @@ def textured(size: Size, count: int) -> list[Pixels]:
     return images
 
 
-def extreme_frames(size: Size) -> list[Pixels]:
-    """What drives a network's numbers highest: flat full colours, and the sharpest contrast."""
+def extreme_images(size: Size) -> list[Pixels]:
+    """Images that drive a network's activations highest: pure colours and full contrast."""
     shape = size.height, size.width, 3
     flat = [np.full(shape, colour, np.uint8) for colour in itertools.product((0, 255), repeat=3)]
     rows, columns, _ = np.indices(shape)

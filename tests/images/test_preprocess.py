@@ -11,12 +11,9 @@ from PIL import Image, ImageOps
 
 from tests.frames import LAYOUTS, LIBRARIES, assert_the_librarys, in_pillow, noise
 from yolo_deploy.backends.dlpack import read_rgb
-from yolo_deploy.images import filters
-from yolo_deploy.images import resize as resizing
+from yolo_deploy.images import preprocess
+from yolo_deploy.images.preprocess import Threads, resample, resize, with_fourth_channel
 from yolo_deploy.images.read import read_image, snapshot
-from yolo_deploy.images.resize import resample, resize
-from yolo_deploy.images.threads import Threads
-from yolo_deploy.images.views import with_fourth_channel
 from yolo_deploy.spec.spec import Size
 
 SIZES = st.builds(Size, st.integers(1, 90), st.integers(1, 90))
@@ -26,8 +23,8 @@ SIZES = st.builds(Size, st.integers(1, 90), st.integers(1, 90))
 def threads():
     """Three threads, and strips so small that every test image is cut up."""
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(resizing, "LEAST_STRIP_PIXELS", 50)
-        patch.setattr(resizing, "MOST_STRIP_PIXELS", 900)
+        patch.setattr(preprocess, "LEAST_STRIP_PIXELS", 50)
+        patch.setattr(preprocess, "MOST_STRIP_PIXELS", 900)
         yield (threads := Threads(3))
         threads.close()
 
@@ -42,7 +39,7 @@ def test_the_host_is_exact_and_the_graph_within_one_grey_level(method, source, t
 
 
 @pytest.mark.parametrize("size", [(1920, 1080), (1080, 1920), (4000, 3000), (7, 3000), (3000, 7)])
-def test_large_frames_keep_pillows_order_of_passes(size):
+def test_large_images_keep_pillows_order_of_passes(size):
     image, threads = noise(*size), Threads(2)
     for target in (Size(224, 224), Size(448, 448)):
         expected = in_pillow(image, target)
@@ -81,7 +78,7 @@ def test_the_fast_resize_is_within_one_level_and_alike_in_every_layout(threads, 
 def test_the_fast_resize_is_exact_only_without_its_library(monkeypatch):
     image, size = noise(500, 375), Size(224, 224)
     assert (resize(image, size, "pillow", fast=True) != in_pillow(image, size)).any()
-    monkeypatch.setattr(resizing, "_has_simd", lambda: False)
+    monkeypatch.setattr(preprocess, "_has_simd", lambda: False)
     np.testing.assert_array_equal(resize(image, size, "pillow", fast=True), in_pillow(image, size))
 
 
@@ -100,7 +97,7 @@ def test_a_turned_photo_gives_the_pixels_of_the_upright_one(method, source, targ
 @pytest.mark.parametrize("size", [(1, 50_000), (20, 20_000), (50_000, 1)])
 def test_no_pass_over_a_sliver_makes_more_pixels_than_it_has(monkeypatch, size, fast):
     """As on the Pillow releases that always resize the width first."""
-    monkeypatch.setattr(filters, "PILLOW_VERSION", (11, 0))
+    monkeypatch.setattr(preprocess, "PILLOW_VERSION", (11, 0))
     image, target, plain = noise(*size), Size(64, 64), Image.Image.resize
     expected = in_pillow(image, target).astype(int)
 
@@ -112,7 +109,7 @@ def test_no_pass_over_a_sliver_makes_more_pixels_than_it_has(monkeypatch, size, 
     assert np.abs(resize(image, target, "pillow", fast) - expected).max() <= 1
 
 
-def test_a_frame_that_fits_is_not_copied():
+def test_an_image_that_fits_is_not_copied():
     image = noise(9, 6)
     assert np.shares_memory(resize(read_image(image), Size(9, 6), "pillow"), image)
 
