@@ -10,6 +10,7 @@ from pathlib import Path, PurePosixPath
 from yolo_deploy.datasets.dataset import SPLIT_KINDS, split_kind, words
 from yolo_deploy.datasets.sample import composed
 from yolo_deploy.errors import counted
+from yolo_deploy.images import find
 from yolo_deploy.images.read import SUFFIXES
 
 log = logging.getLogger(__name__)
@@ -24,30 +25,14 @@ Key = tuple[str, ...]
 
 
 def walk(root: Path) -> list[Path]:
-    """The files under a folder, sorted, through links, and without hidden ones."""
-    found = []
-    for name, folders, files in os.walk(root, followlinks=True):
-        folder = Path(name)
-        if folder.is_symlink() and folder != root and _leads_back(folder):
-            folders.clear()
-            continue
-        folders[:] = filter(_visible, folders)
-        found += [folder / file for file in files if _visible(file)]
-    return sorted(found, key=str)
-
-
-def _leads_back(link: Path) -> bool:
-    target = link.resolve()
-    return any(parent.resolve().is_relative_to(target) for parent in link.parents)
-
-
-def _visible(name: str) -> bool:
-    return not name.startswith(".") and name != "__MACOSX"
+    """The files under a folder, sorted. Nothing, if it is no folder."""
+    found = find.walk(root) if root.is_dir() else ()
+    return sorted((folder / name for folder, names in found for name in names), key=str)
 
 
 def children(folder: Path) -> list[Path]:
     """What a folder holds, sorted and without hidden items. Nothing, if it is no folder."""
-    return sorted(path for path in folder.glob("*") if _visible(path.name))
+    return sorted(path for path in folder.glob("*") if find.is_visible(path.name))
 
 
 def subfolders(folder: Path, names: Sequence[str]) -> list[Path]:

@@ -3,7 +3,7 @@
 import glob
 import logging
 import os
-from collections import deque
+from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
 from typing import TypeVar
@@ -57,6 +57,27 @@ def find_files(source: StrPath, suffixes: Collection[str] = SUFFIXES) -> list[Pa
     return found
 
 
+def walk(top: Path) -> Iterator[tuple[Path, list[str]]]:
+    """Yield `top` and each folder under it, with the names of its files.
+
+    Hidden files and folders are left out. Links are followed, unless they would make a loop.
+    """
+
+    def warn(error: OSError) -> None:
+        log.warning("skipped %s: %s", error.filename, error.strerror)
+
+    for path, subfolders, files in os.walk(top, onerror=warn, followlinks=True):
+        folder = Path(path)
+        visible = filter(is_visible, subfolders)
+        subfolders[:] = [name for name in visible if not _is_loop(folder / name, top)]
+        yield folder, list(filter(is_visible, files))
+
+
+def is_visible(name: str) -> bool:
+    """Whether a file or folder is neither hidden nor left behind by a macOS archive."""
+    return not name.startswith(".") and name != "__MACOSX"
+
+
 def spread(items: Sequence[Item], most: int) -> Sequence[Item]:
     """At most so many items, evenly from first to last."""
     if len(items) <= most:
@@ -64,48 +85,42 @@ def spread(items: Sequence[Item], most: int) -> Sequence[Item]:
     return [items[index] for index in np.linspace(0, len(items) - 1, most).astype(int)]
 
 
+def _is_loop(folder: Path, top: Path) -> bool:
+    """Whether a folder is a link to, or above, a folder that the walk from `top` came through."""
+    if not folder.is_symlink():
+        return False
+    target = folder.resolve()
+    came_through = folder.parents[: len(folder.parts) - len(top.parts)]
+    return any(parent.resolve().is_relative_to(target) for parent in came_through)
+
+
 def _matches(pattern: Path) -> Iterator[Path]:
-    """`glob`, but for its `**`, which goes round a loop of links until the path is too long."""
+    """The paths that a glob matches. `glob`'s own `**` would go round a loop of links."""
     if "**" not in pattern.parts:
         yield from map(Path, glob.iglob(str(pattern)))
         return
     split = pattern.parts.index("**")
     rest = pattern.parts[split + 1 :] or ("*",)
     for top in filter(Path.is_dir, _matches(Path(*pattern.parts[:split]))):
-        for folder in _folders(top):
+        for folder, _ in walk(top):
             yield from _matches(Path(glob.escape(str(folder)), *rest))
 
 
-def _folders(top: Path) -> Iterator[Path]:
-    """`top` and each folder under it, once. Links wait, so that real paths come first."""
-    seen = set(top.resolve().parents)  # a link that leads up is a loop too
-    waiting = deque([top])
-    while waiting:
-        folder = waiting.popleft()
-        if (real := folder.resolve()) in seen:
-            continue
-        seen.add(real)
-        try:
-            entries = sorted(os.scandir(folder), key=lambda entry: entry.name)
-        except OSError as error:
-            log.warning("skipped %s: %s", folder, error.strerror)
-            continue
-        yield folder
-        for entry in entries:
-            if not entry.name.startswith(".") and os.path.isdir(entry):
-                add = waiting.append if entry.is_symlink() else waiting.appendleft
-                add(folder / entry.name)
-
-
 def _each_once(files: list[Path]) -> list[Path]:
-    by_real_path: dict[str, Path] = {}
-    for file in sorted(files, key=lambda file: (file.is_symlink(), str(file))):
-        by_real_path.setdefault(os.path.realpath(file), file)
-    return sorted(by_real_path.values(), key=str)
+    """Of several paths to one file, keep the one that goes through the fewest links."""
+
+    def links_in(path: Path) -> int:
+        return sum(step.is_symlink() for step in (path, *path.parents))
+
+    paths_to = defaultdict(list)
+    for file in sorted(files, key=str):
+        paths_to[os.path.realpath(file)].append(file)
+    kept = [min(paths, key=links_in) if paths[1:] else paths[0] for paths in paths_to.values()]
+    return sorted(kept, key=str)
 
 
 def _describe(skipped: list[Path]) -> str:
-    """The count, and names that show every kind first."""
+    """Count the skipped files, and name them, starting with one of each suffix."""
     one_of_each = {file.suffix.lower(): file for file in reversed(skipped)}
     names = [file.name for file in dict.fromkeys([*sorted(one_of_each.values()), *skipped])]
     return f"{counted(len(skipped), 'file')} in formats that are not read here: {listed(names)}"
