@@ -8,6 +8,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from yolo_deploy.datasets.annotation import RawAnnotation
 from yolo_deploy.datasets.sample import Sample
 from yolo_deploy.errors import InputError, counted
 from yolo_deploy.images.read import EXIF_ORIENTATIONS, read_header
@@ -21,43 +22,23 @@ UNIT = Size(1, 1)
 SLACK = 0.02  # of a side: tools let a box stick out a little
 
 
-class Stated(NamedTuple):
-    """A sample as its file gives it, which is what a format's reader returns."""
-
-    sample: Sample
-    size: Size | None = None  # of the image, according to the labels
-    in_fractions: bool = False
-    rotations: Sequence[float] = ()  # of each box about its centre, in degrees
-
-
-def are_fractions(boxes: Boxes) -> bool:
-    """Whether boxes that should be in pixels are in 0..1: no object lies within the first pixel."""
-    return bool(boxes.size and boxes.max() < 1.5 and (boxes[:, 2:] > boxes[:, :2]).any())
-
-
-def stated_size(width: float | None, height: float | None) -> Size | None:
-    """Tools write 0, or nothing, for a size that they do not know."""
-    return (
-        Size(round(width), round(height)) if width and height and min(width, height) > 1 else None
-    )
-
-
-def place(stated: Sequence[Stated]) -> list[Sample]:
+def upright_samples(annotations: Sequence[RawAnnotation]) -> list[Sample]:
     """Samples in pixels of the upright image. Raises `InputError` where that is not certain."""
-    images = [_Image(*each, *read_header(each.sample.image)) for each in stated]
+    images = [_LabelledImage(*each, *read_header(each.sample.image)) for each in annotations]
     labelled = [image for image in images if image.sample.labels]
     _check_shrunk(labelled)
     ignores_exif = _tool_ignores_exif(labelled)
     return [image.placed(ignores_exif) if image.sample.labels else image.sample for image in images]
 
 
-class _Image(NamedTuple):
+class _LabelledImage(NamedTuple):
     """What the labels say of an image, beside what its file says."""
 
     sample: Sample
     size: Size | None
     in_fractions: bool
     rotations: Sequence[float]
+    # The fields above are a `RawAnnotation`, and those below come from the image's header.
     upright: Size
     orientation: int
 
@@ -79,19 +60,25 @@ class _Image(NamedTuple):
         as_stored = tool_ignores_exif if as_stored is None else as_stored
         seen = self.stored if as_stored else self.upright
         if self.size and not _same_shape(self.size, seen):
-            raise self.doubt("It was cropped, stretched or turned after it was labelled")
+            raise self.size_mismatch_error(
+                "It was cropped, stretched or turned after it was labelled"
+            )
 
-        frame = UNIT if self.in_fractions else self.size or seen
-        self._check_inside(frame)
-        boxes = self.sample.boxes * (2 * [seen.width / frame.width, seen.height / frame.height])
+        canvas = UNIT if self.in_fractions else self.size or seen
+        self._check_inside(canvas)
+        boxes = self.sample.boxes * (2 * [seen.width / canvas.width, seen.height / canvas.height])
         if any(self.rotations):
             boxes = _enclosing(boxes, self.rotations)
         if as_stored:
             boxes = _turned(boxes, self.orientation, self.upright)
         return replace(self.sample, boxes=boxes)
 
-    def _check_inside(self, frame: Size) -> None:
-        """Where the frame is beyond doubt, a box may take in what the image's edge cuts off."""
+    def _check_inside(self, canvas: Size) -> None:
+        """Raise `InputError` for a box outside the image, which is `canvas` in the boxes' units.
+
+        If the image's size is certain, only a box's centre must lie inside, since people also box
+        the part of an object that the edge cuts off.
+        """
         boxes = self.sample.boxes
         if [0, 0] in boxes[:, 2:].tolist():
             raise InputError(
@@ -99,16 +86,16 @@ class _Image(NamedTuple):
                 "tools write where they have no box. Give the object its box, or remove it."
             )
         if self.in_fractions or self.size == self.upright:
-            inside = _within((boxes[:, :2] + boxes[:, 2:]) / 2, frame)
+            inside = _within((boxes[:, :2] + boxes[:, 2:]) / 2, canvas)
         else:
-            inside = _within(boxes[:, 2:], frame)
+            inside = _within(boxes[:, 2:], canvas)
         if not inside:
             raise InputError(
                 f"{self.sample.annotation}: a box lies outside the {self.size or self.upright} "
                 f"image {self.sample.image}. Was it resized or turned after it was labelled?"
             )
 
-    def doubt(self, cause: str) -> InputError:
+    def size_mismatch_error(self, cause: str) -> InputError:
         return InputError(
             f"{self.sample.annotation} is for a {self.size} image, and {self.sample.image} is "
             f"{self.upright}. {cause}, so the place of its boxes is not certain. "
@@ -116,8 +103,11 @@ class _Image(NamedTuple):
         )
 
 
-def _tool_ignores_exif(images: Sequence[_Image]) -> bool:
-    """For turned images whose size does not show it, the rest of the data may."""
+def _tool_ignores_exif(images: Sequence[_LabelledImage]) -> bool:
+    """Whether the labelling tool showed images as stored, without their EXIF orientation.
+
+    The stated size shows this for some turned images, and the others are taken to be alike.
+    """
     turned = [image for image in images if image.orientation != 1]
     unknown = [image.sample for image in turned if image.labelled_as_stored is None]
     shown = {image.labelled_as_stored for image in turned} - {None}
@@ -136,21 +126,21 @@ def _tool_ignores_exif(images: Sequence[_Image]) -> bool:
     return shown == {True}
 
 
-def _check_shrunk(images: Sequence[_Image]) -> None:
-    """If every box fits its much smaller image, the boxes may have been scaled with it."""
+def _check_shrunk(images: Sequence[_LabelledImage]) -> None:
+    """Raise `InputError` if images were shrunk, and their boxes may or may not have been too."""
     shrunk = [
         image
         for image in images
         if image.size and not image.in_fractions and max(image.upright) < 0.9 * max(image.size)
     ]
     if shrunk and all(_within(image.sample.boxes[:, 2:], image.upright) for image in shrunk):
-        raise shrunk[0].doubt("The labels fit both sizes")
+        raise shrunk[0].size_mismatch_error("The labels fit both sizes")
 
 
-def _within(points: Boxes, frame: Size) -> bool:
-    """Whether the points `[n, 2]` lie in the frame, or all but."""
+def _within(points: Boxes, canvas: Size) -> bool:
+    """Whether the points `[n, 2]` lie on a canvas of this size, give or take `SLACK`."""
     return all(
-        abs(x / frame.width - 0.5) <= 0.5 + SLACK and abs(y / frame.height - 0.5) <= 0.5 + SLACK
+        abs(x / canvas.width - 0.5) <= 0.5 + SLACK and abs(y / canvas.height - 0.5) <= 0.5 + SLACK
         for x, y in points.tolist()  # for an image's few boxes, NumPy's calls take longer
     )
 
@@ -171,6 +161,7 @@ def _enclosing(boxes: Boxes, degrees: Sequence[float]) -> Boxes:
 
 
 def _turned(boxes: Boxes, orientation: int, upright: Size) -> Boxes:
+    """Boxes on the stored image, moved to the upright image."""
     turn = EXIF_ORIENTATIONS[orientation]
     corners = boxes.reshape(-1, 2, 2)  # [n, corner, axis]
     if turn.transpose:

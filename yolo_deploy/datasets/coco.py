@@ -3,7 +3,6 @@
 import json
 import logging
 import math
-from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated, Any, TypeVar
@@ -13,11 +12,16 @@ import numpy as np
 from msgspec import Meta, Struct
 
 from yolo_deploy.datasets import folders
-from yolo_deploy.datasets.box_coordinates import Stated, stated_size
-from yolo_deploy.datasets.dataset import DataSet, split_kind
-from yolo_deploy.datasets.marks import Marked, gather, read_marks
+from yolo_deploy.datasets.annotation import (
+    RawAnnotation,
+    RawObject,
+    annotation_of,
+    object_of,
+    stated_size,
+)
+from yolo_deploy.datasets.folders import split_kind
 from yolo_deploy.datasets.sample import composed
-from yolo_deploy.datasets.splitting import split_files
+from yolo_deploy.datasets.splits import DataSet, split_files
 from yolo_deploy.errors import InputError, counted, listed
 from yolo_deploy.files import read_text
 from yolo_deploy.images.read import EXIF_ORIENTATIONS, read_header
@@ -95,7 +99,7 @@ def _coco_files(paths: Sequence[Path]) -> list[Path]:
     ]
 
 
-def _read(path: Path) -> list[Stated]:
+def _read(path: Path) -> list[RawAnnotation]:
     with InputError.explaining(f"{path} is not COCO JSON", msgspec.DecodeError, ValueError):
         try:
             content = json.loads(read_text(path))
@@ -106,31 +110,14 @@ def _read(path: Path) -> list[Stated]:
     categories = _by_id(document.categories, "categories", path)
     names = {key: composed(category.name.strip()) for key, category in categories.items()}
 
-    objects, cvat_masks = defaultdict(list), 0
-    for number, annotation in enumerate(document.annotations):
-        try:
-            if str(annotation.image_id) not in images:
-                raise ValueError(f"no image has the id {annotation.image_id}")
-            marked = _read_object(annotation, content["annotations"][number], names)
-        except ValueError as error:
-            raise InputError(f"{path}, annotations[{number}]: {error}") from error
-        objects[str(annotation.image_id)].append(marked)
-        if marked.marks.crowd and marked.outlined and "occluded" in _attributes(annotation):
-            cvat_masks += 1
-    if cvat_masks:
-        log.warning(
-            "%s has `iscrowd` on %s, which CVAT also writes for a mask or an ellipse. A crowd is "
-            "neither scored nor learnt, so set `iscrowd` to 0 on those that are one object.",
-            path,
-            counted(cvat_masks, "object"),
-        )
+    objects = _objects_by_image(path, document, content["annotations"], names)
 
     used = {str(annotation.category_id) for annotation in document.annotations}
     class_order = tuple(name for key, name in names.items() if key in used)
     files = _image_files(path, [image.file_name for image in images.values()])
     info = content.get("info")
     by_label_studio = isinstance(info, dict) and info.get("contributor") == "Label Studio"
-    stated = []
+    annotations = []
     for (key, image), file in zip(images.items(), files, strict=True):
         size = stated_size(image.width, image.height)
         if by_label_studio and size and _is_unturned(size, file):
@@ -142,27 +129,54 @@ def _read(path: Path) -> list[Stated]:
                 each._replace(box=np.multiply(each.box, scale).tolist()) if each.outlined else each
                 for each in objects[key]
             ]
-        stated.append(gather(file, path, objects[key], size, class_order))
-    return stated
+        annotations.append(annotation_of(file, path, objects[key], size, class_order))
+    return annotations
 
 
-def _read_object(annotation: Annotation, fields: dict[str, Any], names: dict[str, str]) -> Marked:
+def _objects_by_image(
+    path: Path, document: Document, fields: list[dict[str, Any]], names: dict[str, str]
+) -> dict[str, list[RawObject]]:
+    """Each image's objects, by its id. `fields` holds all that the file has on each annotation."""
+    objects: dict[str, list[RawObject]] = {str(image.id): [] for image in document.images}
+    cvat_masks = 0
+    for number, annotation in enumerate(document.annotations):
+        try:
+            if str(annotation.image_id) not in objects:
+                raise ValueError(f"no image has the id {annotation.image_id}")
+            raw = _read_object(annotation, fields[number], names)
+        except ValueError as error:
+            raise InputError(f"{path}, annotations[{number}]: {error}") from error
+        objects[str(annotation.image_id)].append(raw)
+        if raw.crowd and raw.outlined and "occluded" in _attributes(annotation):
+            cvat_masks += 1
+    if cvat_masks:
+        log.warning(
+            "%s has `iscrowd` on %s, which CVAT also writes for a mask or an ellipse. A crowd is "
+            "neither scored nor learnt, so set `iscrowd` to 0 on those that are one object.",
+            path,
+            counted(cvat_masks, "object"),
+        )
+    return objects
+
+
+def _read_object(
+    annotation: Annotation, fields: dict[str, Any], names: dict[str, str]
+) -> RawObject:
     if str(annotation.category_id) not in names:
         raise ValueError(f"no category has the id {annotation.category_id}")
     x, y, width, height = annotation.bbox
     if min(width, height) < 0 or not all(map(math.isfinite, annotation.bbox)):
         raise ValueError(f"{list(annotation.bbox)} is not x, y, width and height")
-    marks = read_marks(fields, _attributes(annotation))
-    outlined = bool(annotation.segmentation)
+    label = names[str(annotation.category_id)]
+    raw = object_of(label, (x, y, x + width, y + height), fields, _attributes(annotation))
     if isinstance(annotation.segmentation, dict):  # CVAT rotates an ellipse as it makes its mask
-        marks = marks._replace(rotation=0)
-    if outlined and marks.rotation:
+        raw = raw._replace(rotation=0)
+    if annotation.segmentation and raw.rotation:
         raise ValueError(
             "it has both a polygon and a `rotation`, so its box may or may not be rotated already. "
             "Remove the one that does not apply."
         )
-    label = names[str(annotation.category_id)]
-    return Marked(label, (x, y, x + width, y + height), marks, outlined)
+    return raw._replace(outlined=bool(annotation.segmentation))
 
 
 def _attributes(annotation: Annotation) -> dict[str, object]:
@@ -177,7 +191,7 @@ def _is_unturned(size: Size, image: Path) -> bool:
 
 
 def _by_id(items: list[Item], section: str, path: Path) -> dict[str, Item]:
-    """In the order of their ids, in which COCO's evaluation takes equal scores."""
+    """The items by id, sorted, since COCO's evaluation breaks ties of scores in that order."""
     found: dict[str, Item] = {}
     for item in sorted(items, key=lambda item: (isinstance(item.id, str), item.id)):
         if found.setdefault(str(item.id), item) != item:

@@ -1,13 +1,13 @@
-"""Finding images and labels in folders, as people and their tools lay them out."""
+"""What the names of a data set's folders mean, and finding images and labels in them."""
 
 import logging
 import os
+import re
 import unicodedata
 from collections.abc import Iterable, Iterator, Sequence
 from functools import lru_cache
 from pathlib import Path, PurePosixPath
 
-from yolo_deploy.datasets.dataset import SPLIT_KINDS, split_kind, words
 from yolo_deploy.datasets.sample import composed
 from yolo_deploy.errors import counted
 from yolo_deploy.images import find
@@ -15,13 +15,43 @@ from yolo_deploy.images.read import SUFFIXES
 
 log = logging.getLogger(__name__)
 
-# In any letter case, and the most telling first.
+# These match in any letter case. Where a data set has several, the earliest name is used.
 IMAGE_FOLDERS = ("jpegimages", "images", "image", "imgs", "img", "photos")
 LABEL_FOLDERS = ("annotations", "labels", "annotation", "label", "xmls", "xml")
 ROLE_FOLDERS = {*IMAGE_FOLDERS, *LABEL_FOLDERS}
+SPLIT_KINDS = {
+    "train": "train",
+    "training": "train",
+    "trainval": "trainval",
+    "val": "val",
+    "valid": "val",
+    "validation": "val",
+    "test": "test",
+    "testing": "test",
+}
 FILLER_WORDS = {"set", "data", "list", "files", "ids", "split"}
 
 Key = tuple[str, ...]
+
+
+def split_kind(name: str) -> str | None:
+    """Train, trainval, val or test, for a name such as `Valid` or `instances_val2017`."""
+    kinds = {SPLIT_KINDS[word] for word in _words(name) if word in SPLIT_KINDS}
+    if kinds == {"train", "val"}:
+        return "trainval"
+    return kinds.pop() if len(kinds) == 1 else None
+
+
+@lru_cache(maxsize=256)  # it is asked of the folders of every file
+def names_a_split(name: str) -> bool:
+    """Whether a folder or list is a split: `valid` and `train2017` are, and `train_log` is not."""
+    rest = set(_words(name)) - SPLIT_KINDS.keys() - ROLE_FOLDERS - FILLER_WORDS
+    return bool(split_kind(name)) and not rest
+
+
+def _words(name: str) -> list[str]:
+    """The runs of letters in a name, in lower case."""
+    return re.findall(r"[^\W\d_]+", name.casefold())
 
 
 def walk(root: Path) -> list[Path]:
@@ -61,7 +91,7 @@ def in_role_folder(files: list[Path], root: Path, names: Sequence[str]) -> list[
 
 
 def warn_of_unused(images: Sequence[Path], remedy: str) -> None:
-    """Say that these images are left out, since nothing shows whether anyone has labelled them."""
+    """Warn that these images are left out, since nothing shows that anyone has labelled them."""
     if images:
         log.warning(
             "left out %s with no label file, such as %s. If an image has no objects, %s.",
@@ -96,13 +126,6 @@ def parts(written: str) -> tuple[str, ...]:
     return PurePosixPath(written.strip().replace("\\", "/")).parts
 
 
-@lru_cache(maxsize=256)  # it is asked of the folders of every file
-def names_a_split(name: str) -> bool:
-    """Of a folder or a list: `valid`, `train2017` and `test_images` do, `train_log` does not."""
-    rest = set(words(name)) - SPLIT_KINDS.keys() - ROLE_FOLDERS - FILLER_WORDS
-    return bool(split_kind(name)) and not rest
-
-
 def locate(written: str, folders: Sequence[Path]) -> Path | None:
     """The file or folder that a path in a label file means, in the first folder that has it.
 
@@ -120,7 +143,10 @@ def locate(written: str, folders: Sequence[Path]) -> Path | None:
 
 
 def endings(steps: Key) -> Iterator[Key]:
-    """A path, and ever shorter ends of it. A split's folder stays: `val/1.jpg` is not `1.jpg`."""
+    """Yield a path's steps, then all but the first, and so on down to the file's name.
+
+    A split's folder near the end is never dropped, since `val/1.jpg` is not `train/1.jpg`.
+    """
     for start, step in enumerate(steps):
         yield steps[start:]
         if len(steps) - start <= 3 and names_a_split(step):

@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from yolo_deploy.errors import InputError, listed
+from yolo_deploy.errors import InputError, listed, option
 
 
 @dataclass(frozen=True)
@@ -21,7 +21,7 @@ class Sample:
     annotation: Path  # the file that the labels came from
     boxes: NDArray[np.float64]  # [n, 4] xyxy in the upright image, with x2 and y2 past the object
     labels: tuple[str | int, ...]  # class names or, where the data has none, class indices
-    difficult: NDArray[np.bool_]  # [n] these count neither way; every crowd is one
+    difficult: NDArray[np.bool_]  # [n] neither a hit nor a miss; crowds are difficult
     crowd_rows: tuple[int, ...] = ()  # the boxes that hold a crowd, not one object
     class_order: tuple[str, ...] = ()  # the data's own list of classes, if it has one
 
@@ -70,7 +70,7 @@ def class_names(samples: Sequence[Sample]) -> tuple[str, ...]:
             raise InputError(
                 f"the classes {other!r} (in {seen_in[other]}) and {name!r} (in {seen_in[name]}) "
                 "differ only in letter case. Spell them alike or, if they are two classes, list "
-                "both in --names."
+                f"both in {option('names')}."
             )
     names = dict.fromkeys([*samples[0].class_order, *spellings.values()])
     count = 1 + max((label for label in seen_in if isinstance(label, int)), default=-1)
@@ -78,7 +78,7 @@ def class_names(samples: Sequence[Sample]) -> tuple[str, ...]:
 
 
 def without(samples: Sequence[Sample], others: Sequence[Sample]) -> list[Sample]:
-    """The samples whose image is not among `others`, as a file, a link or a copy of its name."""
+    """The samples whose image is not among `others`, nor a link to or same-named copy of one."""
     targets = {other.image.resolve() for other in others}
     namesakes = defaultdict(list)
     for other in others:
@@ -92,5 +92,5 @@ def without(samples: Sequence[Sample], others: Sequence[Sample]) -> list[Sample]
 
 
 def composed(text: str) -> str:
-    """macOS spells an accented letter as two code points, and other systems as one."""
+    """The text in Unicode's NFC form. macOS spells an accented letter as two code points."""
     return unicodedata.normalize("NFC", text)

@@ -7,11 +7,15 @@ from pathlib import Path
 from xml.etree import ElementTree
 
 from yolo_deploy.datasets import folders
-from yolo_deploy.datasets.box_coordinates import Stated, stated_size
-from yolo_deploy.datasets.dataset import DataSet
-from yolo_deploy.datasets.marks import Marked, gather, read_marks
+from yolo_deploy.datasets.annotation import (
+    RawAnnotation,
+    RawObject,
+    annotation_of,
+    object_of,
+    stated_size,
+)
 from yolo_deploy.datasets.sample import composed
-from yolo_deploy.datasets.splitting import split_folder
+from yolo_deploy.datasets.splits import DataSet, split_folder
 from yolo_deploy.errors import InputError, listed
 from yolo_deploy.images.read import SUFFIXES
 
@@ -31,22 +35,13 @@ def find(root: Path) -> DataSet | None:
     if not any(images_of.values()):
         return None
 
-    # Label Studio writes no file for an image without objects. Other tools write an empty one.
-    paired = {image for found in images_of.values() for image in found}
-    homes = {image.parent for image in paired}
-    with InputError.explaining(f"cannot read the XML files in {root}", OSError):
-        if not all(b"<name>Label Studio</name>" in path.read_bytes() for path in annotations):
-            homes.clear()
-    bare = [image for image in images if image not in paired]
-    empty = [image for image in bare if image.parent in homes]
-    folders.warn_of_unused(
-        [image for image in bare if image.parent not in homes],
-        "give it an XML file that holds just <annotation/>",
-    )
+    empty = _images_without_objects(root, images, images_of)
 
-    def read(chosen: Sequence[Path]) -> list[Stated]:
+    def read(chosen: Sequence[Path]) -> list[RawAnnotation]:
         return [
-            _read(path, images_of[path]) if path in images_of else gather(path, path, [], None)
+            _read(path, images_of[path])
+            if path in images_of
+            else annotation_of(path, path, [], None)
             for path in chosen
         ]
 
@@ -68,7 +63,27 @@ def _pair(root: Path, annotations: list[Path], images: list[Path]) -> dict[Path,
     }
 
 
-def _read(annotation: Path, images: list[Path]) -> Stated:
+def _images_without_objects(
+    root: Path, images: list[Path], images_of: dict[Path, list[Path]]
+) -> list[Path]:
+    """The images that have no XML file because they have no objects. Warns of the others.
+
+    Label Studio writes no file for such an image. Other tools write an empty one.
+    """
+    paired = {image for found in images_of.values() for image in found}
+    homes = {image.parent for image in paired}
+    with InputError.explaining(f"cannot read the XML files in {root}", OSError):
+        if not all(b"<name>Label Studio</name>" in path.read_bytes() for path in images_of):
+            homes.clear()
+    unpaired = [image for image in images if image not in paired]
+    folders.warn_of_unused(
+        [image for image in unpaired if image.parent not in homes],
+        "give it an XML file that holds just <annotation/>",
+    )
+    return [image for image in unpaired if image.parent in homes]
+
+
+def _read(annotation: Path, images: list[Path]) -> RawAnnotation:
     # expat raises ValueError or LookupError for an encoding that it lacks.
     with InputError.explaining(
         str(annotation), OSError, ElementTree.ParseError, ValueError, LookupError
@@ -92,10 +107,10 @@ def _read(annotation: Path, images: list[Path]) -> Stated:
                 "file hold just <annotation/>."
             )
 
-    stated = gather(image, annotation, objects, size)
-    if not (stated.in_fractions or by_cvat or by_label_studio):  # these count pixels from 0
-        stated.sample.boxes[:, :2] -= 1
-    return stated
+    raw = annotation_of(image, annotation, objects, size)
+    if not (raw.in_fractions or by_cvat or by_label_studio):  # these count pixels from 0
+        raw.sample.boxes[:, :2] -= 1
+    return raw
 
 
 def _only_image(images: list[Path], filename: str) -> Path:
@@ -106,7 +121,7 @@ def _only_image(images: list[Path], filename: str) -> Path:
     return images[0]
 
 
-def _read_object(element: ElementTree.Element) -> Marked:
+def _read_object(element: ElementTree.Element) -> RawObject:
     fields, boxes = _fields(element), element.findall("bndbox")
     if not (label := fields.get("name")):
         raise ValueError("an object has no <name>")
@@ -121,7 +136,7 @@ def _read_object(element: ElementTree.Element) -> Marked:
         for group in element.findall("attributes")
         for attribute in group
     }
-    return Marked(composed(label), (xmin, ymin, xmax, ymax), read_marks(fields, attributes))
+    return object_of(composed(label), (xmin, ymin, xmax, ymax), fields, attributes)
 
 
 def _fields(element: ElementTree.Element | None) -> dict[str, str]:

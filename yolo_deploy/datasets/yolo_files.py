@@ -18,7 +18,7 @@ log = logging.getLogger(__name__)
 
 ClassNames = Mapping[int, str]  # empty if the data has none
 
-# In any letter case, and the most telling first.
+# These match in any letter case. Where a folder has several, the earliest name is used.
 NAME_FILES = (
     "classes.txt",
     "classes.names",
@@ -86,7 +86,7 @@ def check_unlabelled(unlabelled: Sequence[Path], labelled: int) -> None:
 
 
 def _without_image(folder: Path) -> list[Path]:
-    """The files with boxes that lie where this folder's labels do, and match none of its images."""
+    """The label files for this folder of images that hold boxes and match none of the images."""
     names = set(map(_name, folders.with_suffix(folders.children(folder), *SUFFIXES)))
     texts = [path for path in _texts_for(folder) if _name(path) not in names]
     return [path for path in texts if LABEL_LINE.search(path.read_bytes()[:200])]
@@ -102,13 +102,13 @@ def _texts_for(folder: Path) -> list[Path]:
 
 
 def _label_folders(folder: Path) -> list[Path]:
-    """The folder's twin under labels/, and then the folder itself."""
+    """Where a folder's labels may be: `labels/val` for `images/val`, and then the folder itself."""
     if not (top := _images_folder(folder)):
         return [*folders.subfolders(folder, ("labels",)), folder]
-    twins = folders.subfolders(top.parent, ("labels", *folders.LABEL_FOLDERS))
+    mirrored = folders.subfolders(top.parent, ("labels", *folders.LABEL_FOLDERS))
     for step in folder.relative_to(top).parts:
-        twins = [inner for twin in twins for inner in _subfolders_named(twin, step)]
-    return [*dict.fromkeys(twins), folder]
+        mirrored = [inner for outer in mirrored for inner in _subfolders_named(outer, step)]
+    return [*dict.fromkeys(mirrored), folder]
 
 
 def _subfolders_named(folder: Path, name: str) -> list[Path]:

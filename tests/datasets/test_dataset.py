@@ -184,7 +184,7 @@ def test_a_link_to_a_folder_is_followed_but_not_in_a_circle(tmp_path):
     assert len(read_labels(root)) == 4
 
 
-@pytest.mark.parametrize(("name", "message"), [("", "--data takes"), ("lost", "no such file")])
+@pytest.mark.parametrize(("name", "message"), [("", "`data` takes"), ("lost", "no such file")])
 def test_a_path_without_labels(tmp_path, name, message):
     with pytest.raises(InputError, match=message):
         read_labels(write(tmp_path, {"1.png": None}) / name)
