@@ -76,7 +76,7 @@ def allow_missing_end_marker(picture: Image.Image) -> Image.Image:
     """Open a JPEG that has no end marker again, with padding after it.
 
     The decoder reads a few bytes past the last pixel, and Pillow calls the file truncated if there
-    are none. A file that lacks pixels is still truncated with the padding.
+    are none. A file that lacks more bytes than the padding has is still truncated.
     """
     if picture.format != "JPEG" or not (file := _file_of(picture)):
         return picture
