@@ -426,3 +426,7 @@ def _triangle(source: int, target: int, method: Filter, dtype: type = np.float64
     if method == "pillow":  # the others repeat the pixels at the edge
         weight *= (index >= 0) & (index < source)
     return Taps(index.clip(0, source - 1), weight / weight.sum(0))
+
+
+to_frame = to_network_input  # SHIM
+from_frame = from_network_input  # SHIM

@@ -1,0 +1,1 @@
+from yolo_deploy.images.preprocess import place as place  # SHIM
