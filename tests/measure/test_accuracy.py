@@ -10,8 +10,7 @@ from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
 
 from yolo_deploy.datasets import Sample, read_labels
-from yolo_deploy.measure import pairs
-from yolo_deploy.measure.accuracy import evaluate
+from yolo_deploy.measure.accuracy import PAIRS_AT_ONCE, evaluate
 from yolo_deploy.spec.reference import Found
 
 A, B, C, NOWHERE = ([x, 0, x + 10, 10] for x in (0, 20, 40, 60))
@@ -22,9 +21,9 @@ def sample(boxes, labels, difficult=False):
     return Sample(Path(), Path(), np.reshape(boxes, (-1, 4)), tuple(labels), flags)
 
 
-@pytest.fixture(params=[7, pairs.PAIRS_AT_ONCE])
+@pytest.fixture(params=[7, PAIRS_AT_ONCE])
 def _any_batches(request, monkeypatch):
-    monkeypatch.setattr(pairs, "PAIRS_AT_ONCE", request.param)
+    monkeypatch.setattr("yolo_deploy.measure.accuracy.PAIRS_AT_ONCE", request.param)
 
 
 def test_worked_example():

@@ -289,7 +289,7 @@ def test_class_names_must_be_the_models(runner, photos, tmp_path):
 
     assert check("abc").boxes
     for wrong in ("bac", "xyz"):
-        with pytest.raises(InputError, match=r"the classes differ.*--names"):
+        with pytest.raises(InputError, match=r"the classes differ.*`names`"):
             check(wrong)
 
 

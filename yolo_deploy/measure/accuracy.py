@@ -1,32 +1,78 @@
-"""Scoring detections on labelled images: average precision by the rules of the VOC devkit."""
+"""Scoring detections on labelled images: average precision by the rules of VOC and of COCO."""
 
+import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Self
+from typing import NamedTuple, Self
 
 import numpy as np
+from numpy.typing import NDArray
 
 from yolo_deploy.datasets import Sample
+from yolo_deploy.datasets.sample import class_ids
 from yolo_deploy.errors import InputError
-from yolo_deploy.measure import coco_ap
-from yolo_deploy.measure.pairs import (
-    FALSE_ALARM,
-    HIT,
-    IGNORED,
-    Detected,
-    Flags,
-    Outcomes,
-    Truth,
-    first_of_each,
-    nearby,
-)
 from yolo_deploy.runner.runner import Runner
 from yolo_deploy.spec.reference import Floats, Found, Ints, overlap
+from yolo_deploy.spec.tolerances import LOW_CONF
 
-EVAL_CONF = 0.001
+HIT, IGNORED, FALSE_ALARM = 1, 0, -1
+PAIRS_AT_ONCE = 2**17  # bounds the memory that crowded images take
+
+Flags = NDArray[np.bool_]
+Outcomes = NDArray[np.int8]  # each is HIT, IGNORED or FALSE_ALARM
 MATCH_IOU = 0.5
+COCO_IOUS = np.linspace(0.5, 0.95, 10)
+COCO_RECALLS = np.linspace(0, 1, 101)
+COCO_MOST_DETECTIONS = 100  # of one class in one image
+
+
+class Truth(NamedTuple):
+    """The labelled objects of all images, with a row for each, image by image."""
+
+    images: Ints
+    boxes: Floats
+    classes: Ints
+    difficult: Flags
+    crowds: Flags
+
+    @classmethod
+    def of(cls, samples: Sequence[Sample], names: Sequence[str]) -> Self:
+        """Raises `InputError` for a class that is not in `names`."""
+        counts = [len(sample.labels) for sample in samples]
+        images = np.repeat(np.arange(len(samples)), counts)
+        boxes = np.concatenate([sample.boxes for sample in samples])
+        difficult = np.concatenate([sample.difficult for sample in samples])
+        starts = zip(samples, itertools.accumulate(counts, initial=0), strict=False)
+        crowds = np.zeros(len(images), bool)
+        crowds[[start + row for sample, start in starts for row in sample.crowd_rows]] = True
+        return cls(images, boxes, class_ids(samples, names), difficult, crowds)
+
+    def to_find(self, class_count: int) -> list[int]:
+        """The number of objects in each class, without the difficult ones."""
+        return list(map(int, np.bincount(self.classes[~self.difficult], minlength=class_count)))
+
+
+class Detected(NamedTuple):
+    """The detections of all images, with a row for each: image by image, then by falling score."""
+
+    images: Ints
+    boxes: Floats
+    scores: Floats
+    classes: Ints
+
+    @classmethod
+    def of(cls, found: Sequence[Found]) -> Self:
+        """Join the detections of each image."""
+        images = np.repeat(np.arange(len(found)), [len(each.scores) for each in found])
+        return cls(images, *map(np.concatenate, zip(*found, strict=True)))
+
+    def by_class(self, rows: Ints, class_count: int) -> list[Ints]:
+        """Divide these rows among the classes. Each class's rows keep their order."""
+        classes = self.classes[rows].astype(np.min_scalar_type(class_count))  # for a radix sort
+        ends = np.bincount(classes, minlength=class_count).cumsum()
+        return np.split(rows[np.argsort(classes, kind="stable")], ends[:-1])
 
 
 @dataclass(frozen=True)
@@ -85,7 +131,7 @@ class Accuracy:
     @cached_property
     def ap_50_95(self) -> dict[str, float]:
         """Each class's AP by COCO's rules, averaged over IoUs from 0.5 to 0.95."""
-        return coco_ap.by_class(self.detected, self.truth, self.names)
+        return coco_ap(self.detected, self.truth, self.names)
 
     @property
     def map_50_95(self) -> float:
@@ -102,10 +148,10 @@ def score(
 ) -> Accuracy:
     """Run a model on labelled images and score it. `on_image` is called after each image.
 
-    `conf` defaults to `EVAL_CONF`, unless the model's is fixed, and `iou` to the dialect's.
+    `conf` defaults to `LOW_CONF`, unless the model's is fixed, and `iou` to the dialect's.
     """
     if conf is None and not runner.metadata.fixed_thresholds:
-        conf = EVAL_CONF
+        conf = LOW_CONF
 
     def detect() -> Iterator[Found]:
         with closing(runner.stream([sample.image for sample in samples], conf, iou)) as stream:
@@ -158,7 +204,7 @@ def match(detected: Detected, truth: Truth) -> Outcomes:
     for rows, objects in nearby(detected, truth):
         boxes, theirs = detected.boxes.take(rows, 0), truth.boxes.take(objects, 0)
         crowds = truth.crowds[objects]
-        covered = coco_ap.overlaps(boxes[crowds], theirs[crowds], crowds[crowds])
+        covered = _coco_overlap(boxes[crowds], theirs[crowds], crowds[crowds])
         outcomes[rows[crowds][covered >= MATCH_IOU]] = IGNORED
 
         near = overlap(boxes, theirs)
@@ -171,3 +217,114 @@ def match(detected: Detected, truth: Truth) -> Outcomes:
     outcomes[matched[first_of_each(nearest[matched])]] = HIT
     outcomes[matched[truth.difficult[nearest[matched]]]] = IGNORED
     return outcomes
+
+
+def coco_ap(detected: Detected, truth: Truth, names: Sequence[str]) -> dict[str, float]:
+    """The AP by COCO's rules of each class that has objects. Difficult objects count as crowds.
+
+    Equal scores go by the order of the images.
+    """
+    classes = detected.by_class(np.arange(len(detected.scores)), len(names))
+    ranks = np.empty_like(detected.images)  # from 0, among the detections of one image and class
+    for rows in classes:
+        images = detected.images[rows]
+        ranks[rows] = np.arange(len(rows)) - np.searchsorted(images, images)
+    outcomes = _match_as_coco(detected, truth, ranks)
+
+    precisions = {}
+    for name, rows, objects in zip(names, classes, truth.to_find(len(names)), strict=True):
+        if objects:
+            rows = rows[ranks[rows] < COCO_MOST_DETECTIONS]
+            rows = rows[np.argsort(-detected.scores[rows], kind="stable")]
+            precisions[name] = _coco_precision(outcomes.take(rows, axis=0), objects)
+    return precisions
+
+
+def _match_as_coco(detected: Detected, truth: Truth, ranks: Ints) -> Outcomes:
+    """`[detections, IoUs]`: each detection in turn takes the nearest object that is still free."""
+    outcomes = np.full((len(ranks), len(COCO_IOUS)), FALSE_ALARM, np.int8)
+    free = np.ones((len(truth.boxes), len(COCO_IOUS)), bool)
+    for rows, objects in nearby(detected, truth):
+        crowds = truth.difficult[objects]
+        near = _coco_overlap(detected.boxes.take(rows, 0), truth.boxes.take(objects, 0), crowds)
+        pairs, ious = np.nonzero(near[crowds, None] >= COCO_IOUS)
+        outcomes[rows[crowds][pairs], ious] = IGNORED
+
+        close = np.flatnonzero(
+            ~crowds & (near >= COCO_IOUS[0]) & (ranks[rows] < COCO_MOST_DETECTIONS)
+        )
+        # The nearest object comes first. Of equally near ones pycocotools takes the last.
+        close = close[np.lexsort((-objects[close], -near[close], ranks[rows[close]]))]
+        # Detections of one rank differ in image or class, so they never want the same object.
+        for turn in np.split(close, np.flatnonzero(np.diff(ranks[rows[close]])) + 1):
+            pairs, ious = np.nonzero((near[turn, None] >= COCO_IOUS) & free[objects[turn]])
+            nearest = first_of_each(rows[turn[pairs]] * len(COCO_IOUS) + ious)
+            taken, ious = turn[pairs[nearest]], ious[nearest]
+            free[objects[taken], ious] = False
+            outcomes[rows[taken], ious] = HIT
+    return outcomes
+
+
+def _coco_precision(outcomes: Outcomes, objects: int) -> float:
+    """The AP of one class, from its `[detections, IoUs]` by falling score."""
+    precisions = []
+    for at_one_iou in outcomes.T.copy():
+        # Precision peaks at the hits, so the false alarms between them need no value.
+        places = np.flatnonzero(at_one_iou[at_one_iou != IGNORED] == HIT) + 1
+        hits = np.arange(1, len(places) + 1)
+        precision = np.append(hits / places, 0)  # 0 for a recall not reached
+        envelope = np.maximum.accumulate(precision[::-1])[::-1]
+        precisions.append(envelope[np.searchsorted(hits / objects, COCO_RECALLS)])
+    return float(np.mean(precisions))
+
+
+def _coco_overlap(boxes: Floats, objects: Floats, crowds: Flags) -> Floats:
+    """The IoU of each box with the object in its row or, with a crowd, the box's share in it."""
+    left, top, right, bottom = boxes.T.astype(np.float64)
+    x1, y1, x2, y2 = objects.T
+    width = np.minimum(right, x2) - np.maximum(left, x1)
+    height = np.minimum(bottom, y2) - np.maximum(top, y1)
+    shared = width.clip(min=0) * height.clip(min=0)
+    own, other = (right - left) * (bottom - top), (x2 - x1) * (y2 - y1)
+    ratio: Floats = shared / np.where(crowds, own, own + other - shared).clip(min=1e-30)
+    return ratio
+
+
+def nearby(detected: Detected, truth: Truth) -> Iterator[tuple[Ints, Ints]]:
+    """Yield pairs of rows: a detection, and an object of its image and class that is near it.
+
+    Every pair whose boxes intersect is among them. The pairs come in the order of the detections,
+    in batches of about `PAIRS_AT_ONCE`, and all the pairs of one detection are in one batch.
+    """
+    class_count = 1 + int(max(each.classes.max(initial=0) for each in (detected, truth)))
+
+    def edges(table: Detected | Truth, column: int) -> NDArray[np.complex128]:
+        """Keys that sort by image and class, and then by an edge, as complex numbers do."""
+        keys = (table.images * class_count + table.classes).astype(np.complex128)
+        keys.imag = table.boxes[:, column]
+        return keys
+
+    # With the objects sorted by their left edge, those in a detection's reach are one range.
+    order = np.argsort(lefts := edges(truth, 0))
+    rights = np.maximum.accumulate(edges(truth, 2)[order])
+    firsts = np.searchsorted(rights, edges(detected, 0))
+    counts = np.searchsorted(lefts[order], edges(detected, 2)) - firsts
+    tops, bottoms = truth.boxes[order, 1], truth.boxes[order, 3]
+
+    paired = np.flatnonzero(counts > 0)
+    batch_numbers = counts[paired].cumsum() // PAIRS_AT_ONCE
+    for batch in np.split(paired, np.flatnonzero(np.diff(batch_numbers)) + 1):
+        repeats = counts[batch]
+        starts = repeats.cumsum() - repeats
+        places = np.arange(repeats.sum()) + (firsts[batch] - starts).repeat(repeats)
+        top, bottom = (detected.boxes[batch, column].repeat(repeats) for column in (1, 3))
+        kept = np.flatnonzero((top < bottoms[places]) & (bottom > tops[places]))
+        yield batch.repeat(repeats)[kept], order[places[kept]]
+
+
+def first_of_each(values: Ints) -> Ints:
+    """The index at which each distinct value first occurs."""
+    return np.unique(values, return_index=True)[1]
+
+
+from yolo_deploy.spec.tolerances import LOW_CONF as EVAL_CONF  # SHIM

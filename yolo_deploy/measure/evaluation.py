@@ -1,20 +1,24 @@
-"""All that `eval` reports: several models' mAP and thresholds on the same labelled images."""
+"""All that `eval` reports: several models' mAP, and the best conf threshold of each."""
 
 import logging
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
+
+import numpy as np
 
 from yolo_deploy.datasets import Sample
 from yolo_deploy.datasets.sample import are_unnamed
 from yolo_deploy.errors import InputError, listed
-from yolo_deploy.measure.accuracy import EVAL_CONF, Accuracy, score
-from yolo_deploy.measure.thresholds import OperatingPoint, Thresholds, whole_run
+from yolo_deploy.measure.accuracy import Accuracy, Curve, score
 from yolo_deploy.runner.loading import is_reference, load_among
 from yolo_deploy.runner.runner import Runner
 from yolo_deploy.spec.metadata import Metadata
 from yolo_deploy.spec.options import CheckpointOptions
+from yolo_deploy.spec.reference import Floats
+from yolo_deploy.spec.spec import Dialect
+from yolo_deploy.spec.tolerances import LOW_CONF
 
 log = logging.getLogger(__name__)
 
@@ -22,6 +26,17 @@ WORTHWHILE_GAIN = 0.01  # in F1: less is within the noise of a few hundred image
 
 # Called as a run over the images starts, with its title. It returns what to call after each image.
 Watcher = Callable[[str], Callable[[], None]]
+STEP = 1.25  # between the thresholds that are tried, where each takes a run
+
+
+class OperatingPoint(NamedTuple):
+    """How a model does at one threshold, over all classes, at an IoU of 0.5."""
+
+    conf: float
+    precision: float
+    recall: float
+    f1: float
+    images_with_detections: int
 
 
 @dataclass(frozen=True)
@@ -137,8 +152,8 @@ def _evaluate(
         )
         default, best = whole_run(accuracy, fixed[0]), None
     else:
-        lowest = accuracy if conf in (None, EVAL_CONF) else run(EVAL_CONF)
-        thresholds = Thresholds(runner.spec.dialect, lowest, run)
+        lowest = accuracy if conf in (None, LOW_CONF) else run(LOW_CONF)
+        thresholds = ThresholdSearch(runner.spec.dialect, lowest, run)
         default, best = thresholds.at(runner.metadata.conf), thresholds.best()
     given = None if conf is None else whole_run(accuracy, conf)
     return Evaluation(
@@ -152,3 +167,80 @@ def _evaluate(
         best,
         given,
     )
+
+
+class ThresholdSearch:
+    """A model's operating points, from its run at `LOW_CONF` and, where need be, more runs."""
+
+    def __init__(
+        self, dialect: Dialect, lowest: Accuracy, run: Callable[[float], Accuracy]
+    ) -> None:
+        self._lowest, self._run = lowest, run
+        self._tests_score = dialect.score == "conf" or dialect.threshold_on == "score"
+        ranks_by_score = dialect.score == "conf" or dialect.rank_by == "score"
+        # Otherwise a higher threshold does more than drop the lowest scores from the list.
+        self._drops_lowest = self._tests_score and ranks_by_score
+        self._known: dict[float, OperatingPoint] = {}
+
+    def at(self, conf: float) -> OperatingPoint:
+        """What a call with this `conf` gives."""
+        if conf not in self._known:
+            if self._drops_lowest and conf >= LOW_CONF:
+                self._known[conf] = operating_point(self._lowest, conf)
+            else:
+                self._known[conf] = whole_run(self._run(conf), conf)
+        return self._known[conf]
+
+    def best(self) -> OperatingPoint:
+        """The point with the highest F1.
+
+        If the threshold tests the conf, the scores do not show which boxes pass it. The model then
+        runs at thresholds a step higher and lower, for as long as that raises the F1.
+        """
+        self.at(best_conf(self._lowest.pooled))
+        while True:
+            best = max(self._known.values(), key=lambda point: point.f1)
+            near = {float(f"{best.conf * factor:.2g}") for factor in (STEP, 1 / STEP)}
+            untried = [conf for conf in sorted(near) if conf < 1 and self._is_new(conf)]
+            if self._tests_score or not untried or not best.f1:
+                return best
+            for conf in untried:
+                self.at(conf)
+
+    def _is_new(self, conf: float) -> bool:
+        return conf >= LOW_CONF and all(abs(conf - known) > 0.1 * conf for known in self._known)
+
+
+def operating_point(accuracy: Accuracy, conf: float) -> OperatingPoint:
+    """Count the detections whose score is above `conf`."""
+    curve, limit = accuracy.pooled, np.float32(conf)  # as the graph compares
+    detected = accuracy.detected
+    images = int(np.count_nonzero(np.bincount(detected.images[detected.scores > limit])))
+    if not (kept := int((curve.scores > limit).sum())):
+        return OperatingPoint(conf, 0.0, 0.0, 0.0, images)
+    precision, recall = curve.precision[kept - 1], curve.recall[kept - 1]
+    f1 = _f1(precision, recall)
+    return OperatingPoint(conf, float(precision), float(recall), float(f1), images)
+
+
+def whole_run(accuracy: Accuracy, conf: float) -> OperatingPoint:
+    """Count every detection of a run that was made at `conf`."""
+    return operating_point(accuracy, -np.inf)._replace(conf=conf)
+
+
+def best_conf(curve: Curve) -> float:
+    """The threshold with the best F1: a round number just below the last score worth keeping."""
+    scores = curve.scores.astype(np.float64)
+    following = np.append(scores[1:], LOW_CONF)
+    f1 = _f1(curve.precision, curve.recall)
+    f1 *= scores > following  # no threshold can part equal scores
+    if not f1.any():
+        return LOW_CONF
+    low, high = following[f1.argmax()], min(scores[f1.argmax()], 1.0)
+    rounded = (round(float(low + high) / 2, digits) for digits in range(2, 10))
+    return next((conf for conf in rounded if low < np.float32(conf) < high), min(float(low), 1.0))
+
+
+def _f1(precision: Floats, recall: Floats) -> Floats:
+    f1: Floats = 2 * precision * recall / np.maximum(precision + recall, 1e-30)
+    return f1

@@ -8,26 +8,31 @@ from typing import NamedTuple
 
 import numpy as np
 
-from yolo_deploy.errors import InputError, counted
+from yolo_deploy.errors import InputError, counted, option
 from yolo_deploy.images.preprocess import to_frame
 from yolo_deploy.images.read import ImageLike, read_picture
 from yolo_deploy.images.textures import extreme_frames, textured
 from yolo_deploy.images.views import Pixels
 from yolo_deploy.runner.runner import Runner
 from yolo_deploy.spec import reference
-from yolo_deploy.spec.kinds import LIMITS, LOOSEST_LIMITS, LOW_CONF, Limits
 from yolo_deploy.spec.metadata import DEFAULT_CONF, DEFAULT_MAX_DET, Parity
 from yolo_deploy.spec.reference import Floats, Found
-from yolo_deploy.verify.agreement import Agreement, agreement, judging_threshold
+from yolo_deploy.spec.tolerances import (
+    BATCH_DRIFT,
+    LEAST_BOXES,
+    LEAST_IMAGES,
+    LIMITS,
+    LOOSEST_LIMITS,
+    LOW_CONF,
+    MISSES,
+    MOST_MISSES,
+    RARE_TIES,
+    Limits,
+)
 from yolo_deploy.verify.baseline import Baseline
-from yolo_deploy.verify.selection import selection_fault
+from yolo_deploy.verify.matching import Agreement, agreement, judging_threshold, selection_fault
 
-# For a precision that is judged by its detections
-MISSES, MOST_MISSES = 0.1, 0.2  # the share without a partner: as a rule, and at any tolerance
-LEAST_IMAGES, LEAST_BOXES = 16, 16
-BATCH_DRIFT = 2  # times the error that the same image has on its own
 EVERY_BATCH_UP_TO = 8
-RARE_TIES = 0.01  # the share of all boxes that ties may move in one runtime and not in another
 
 
 class ParityError(InputError):
@@ -235,11 +240,11 @@ class _Check:
         if batch > 1:
             reason = (
                 f"in a batch of {batch}, {reason}. Each image was right on its own. If `forward` "
-                "mixes the images of a batch, export with --max-batch 1"
+                f"mixes the images of a batch, export with {option('max_batch', 1)}"
             )
         elif self.runner.precision != "fp32":
             reason += (
-                ".\nExport from FP32 with --keep-fp32 PATTERN to spare sensitive layers "
+                f".\nExport from FP32, and name the sensitive layers with {option('keep_fp32')} "
                 "(`yolo-deploy inspect --layers MODEL.onnx` lists them)"
             )
         return ParityError(f"parity failed: in {self.where}, {reason}.")
@@ -341,3 +346,7 @@ def _batch_sizes(largest: int) -> list[int]:
     """Every small size, then each power of two, and the largest: the time grows in step with it."""
     powers = (2**power for power in range(1, largest.bit_length()))
     return sorted({*range(2, min(largest, EVERY_BATCH_UP_TO) + 1), *powers, largest} - {1})
+
+
+from yolo_deploy.spec.tolerances import LEAST_IMAGES as LEAST_IMAGES  # SHIM
+from yolo_deploy.spec.tolerances import MISSES as MISSES  # SHIM

@@ -1,0 +1,27 @@
+import itertools
+
+import numpy as np
+import pytest
+
+from yolo_deploy.spec.reference import Found
+from yolo_deploy.verify.matching import agreement, pair
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_no_two_rows_would_both_prefer_each_other(seed):
+    rng = np.random.default_rng(seed)
+    cost = rng.random(rng.integers(0, 7, 2))
+    cost[rng.random(cost.shape) < 0.4] = np.inf
+    pairs = pair(cost)
+    of_row = {row: cost[row, column] for row, column in pairs.items()}
+    of_column = {column: cost[row, column] for row, column in pairs.items()}
+    assert len(of_column) == len(pairs)
+    assert np.isfinite(list(of_row.values())).all()
+    for row, column in itertools.product(*map(range, cost.shape)):
+        assert cost[row, column] >= min(of_row.get(row, np.inf), of_column.get(column, np.inf))
+
+
+def test_one_box_is_no_partner_for_two():
+    twins = Found(np.array([[0, 0, 1, 1], [0, 0, 1, 0.9]]), np.array([0.9, 0.8]), np.zeros(2, int))
+    counts = agreement([twins.rows(np.s_[:1])], [twins], conf=0.5)
+    assert counts[1:] == (1, 1, 2, 1)

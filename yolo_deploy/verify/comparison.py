@@ -1,0 +1,280 @@
+"""The user's own detections, and how they compare with a network's: box by box, and then as lists.
+
+The boxes and scores show how much noise lies between the user's code and ours. Only that much
+noise may excuse a difference in the lists, so where the values agree exactly, the lists must too.
+"""
+
+from collections import Counter
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+import msgspec
+import numpy as np
+from msgspec import Struct
+from numpy.typing import NDArray
+
+from yolo_deploy.errors import InputError
+from yolo_deploy.files import StrPath, read_text
+from yolo_deploy.images.read import read_picture
+from yolo_deploy.spec import reference
+from yolo_deploy.spec.metadata import DEFAULT_MAX_DET
+from yolo_deploy.spec.reference import Floats, Found, Ints
+from yolo_deploy.spec.spec import Dialect, Size, Spec
+from yolo_deploy.spec.tolerances import (
+    FEWEST_EXPECTED_BOXES,
+    MOST_NEAR_TIES,
+    PIXEL_NOISE,
+    ROUNDING,
+    UNSEEN_NOISE,
+)
+from yolo_deploy.verify.matching import ListCounts, ListRules, Noise, Offered, Places
+
+
+class Photo(NamedTuple):
+    """An image file and the user's detections in it."""
+
+    path: Path
+    size: Size
+    found: Found  # as fractions of the photo, clipped
+    rounding: float  # what rounding to whole pixels may have moved a box by, as a fraction
+    truncated: bool  # whether the list is so long that it may have been cut short
+
+
+class ExpectedFile(NamedTuple):
+    """The photos of a file, which hold at least one detection between them."""
+
+    path: Path
+    photos: list[Photo]
+    class_names: dict[int, str]  # those that the file gives
+
+    @property
+    def least_classes(self) -> int:
+        """How many classes a network needs for these class ids."""
+        return 1 + max(int(photo.found.classes.max(initial=0)) for photo in self.photos)
+
+
+class _Line(Struct):
+    source: str
+    xyxy: list[tuple[float, float, float, float]]
+    confidence: list[float]
+    class_id: list[int]
+    class_name: list[str] | None = None
+    image_size: Size | None = None
+
+
+def read_expected(path: StrPath, max_det: int = DEFAULT_MAX_DET) -> ExpectedFile:
+    """Read a JSON Lines file of `source`, `xyxy` in pixels, `confidence` and `class_id`.
+
+    `source` is absolute, or relative to the file. Boxes are clipped, and those left with no area
+    are dropped. A list of `max_det` boxes or more may have been cut short.
+
+    Raises `InputError` for a bad line, an unreadable photo, or no detection at all.
+    """
+    path = Path(path)
+    photos = []
+    names: dict[int, str] = {}
+    for number, text in enumerate(read_text(path).split("\n"), 1):
+        if not text.strip():
+            continue
+        try:
+            # Not strict, since tensors of class ids are often floats.
+            line = msgspec.json.decode(text, type=_Line, strict=False)
+            photos.append(_photo(line, path.parent, max_det))
+            for class_id, name in zip(line.class_id, line.class_name or [], strict=False):
+                if names.setdefault(class_id, name) != name:
+                    raise InputError(f"class {class_id} is both {names[class_id]!r} and {name!r}")
+        except (msgspec.DecodeError, RecursionError) as error:
+            raise InputError(
+                f"{path}, line {number}: {error}. Each line is one JSON object, with `source` and "
+                "the lists `xyxy`, `confidence` and `class_id`."
+            ) from error
+        except InputError as error:
+            raise InputError(f"{path}, line {number}: {error}") from error
+    if not any(len(photo.found.scores) for photo in photos):
+        raise InputError(
+            f"{path} holds no detection, so it shows nothing. "
+            "Write it again with a lower conf threshold, or with other photos."
+        )
+    if all((photo.found.boxes * np.tile(photo.size, 2) <= 1).all() for photo in photos):
+        raise InputError(f"the boxes in {path} are fractions of the image; `xyxy` is in pixels")
+    return ExpectedFile(path, photos, names)
+
+
+def _photo(line: _Line, folder: Path, max_det: int) -> Photo:
+    if not len(line.xyxy) == len(line.confidence) == len(line.class_id):
+        raise InputError("`xyxy`, `confidence` and `class_id` differ in length")
+    if line.class_name is not None and len(line.class_name) != len(line.class_id):
+        raise InputError("`class_name` and `class_id` differ in length; give each box's name")
+    if not all(0 <= class_id < 2**31 for class_id in line.class_id):
+        raise InputError("`class_id` must be the index of a class, from 0")
+    pixels, scores = np.reshape(line.xyxy, (-1, 4)), np.array(line.confidence)
+    if not (np.isfinite(pixels).all() and np.isfinite(scores).all()):
+        raise InputError("`xyxy` and `confidence` must be finite numbers")
+    source = folder / line.source
+    size = Size(*read_picture(source).size)
+    if line.image_size not in (None, size):
+        raise InputError(
+            f"`image_size` says {line.image_size}, but {source} is {size} once it is turned "
+            "upright by its EXIF tag. `image_size` is the width and then the height."
+        )
+    boxes = (pixels / np.tile(size, 2)).clip(0, 1)
+    found = Found(boxes, scores, np.array(line.class_id, int)).rows(_has_area(boxes))
+    whole = bool((pixels == pixels.round()).all())
+    return Photo(source, size, found, 1 / min(size) if whole else 0.0, len(scores) >= max_det)
+
+
+def _has_area(boxes: Floats) -> NDArray[np.bool_]:
+    """Which xyxy boxes have a positive width and height."""
+    return (boxes[:, 2] > boxes[:, 0]) & (boxes[:, 3] > boxes[:, 1])
+
+
+class DecodedPhoto(Offered):
+    """Every box and score that the network offers for a photo, and the nearest to the user's."""
+
+    def __init__(self, photo: Photo, output: Floats, spec: Spec) -> None:
+        super().__init__(output, spec, photo.size)
+        self.photo = photo
+        self.theirs = self.trace(photo.found)
+
+    def box_errors(self, places: Places | None = None) -> Floats:
+        """`[n, 4]`: our boxes less the user's."""
+        cell, box, _ = places or self.theirs
+        errors: Floats = self.boxes[cell, box] - self.photo.found.boxes
+        return errors
+
+    def score_errors(self, places: Places | None = None) -> Floats:
+        """`[n]`: our scores less the user's, relative to a raw score that is larger than 1."""
+        wanted = self.photo.found.scores
+        errors: Floats = self.scores[places or self.theirs] - wanted
+        return errors / np.maximum(np.abs(wanted), 1)
+
+    def class_gaps(self) -> Floats:
+        """`[n]`: how far each of the user's classes is from being its cell's top class."""
+        cell, _, label = self.theirs
+        gaps: Floats = self.grid.classes[cell].max(axis=1) - self.grid.classes[cell, label]
+        return gaps
+
+    def ranks(self) -> Ints:
+        """`[n]`: each of the user's boxes' place by score among all of the photo's."""
+        best = self.scores.max(axis=-1).ravel()
+        ranks: Ints = 1 + (best > self.scores[self.theirs][:, None]).sum(axis=1)
+        return ranks
+
+    def overlaps(self, first: Places, second: Places, dialect: Dialect) -> Floats:
+        """`[n, m]`: the overlaps that NMS sees, or -1 for a pair that it does not compare."""
+        boxes = self.grid.boxes.clip(0, 1) if dialect.clip_before_nms else self.grid.boxes
+        one, other = boxes[first.cell, first.box], boxes[second.cell, second.box]
+        shared = reference.overlap(one[:, None], other, dialect.overlap)
+        compared = (first.label[:, None] == second.label) | (dialect.nms_scope == "all")
+        return np.where(compared, shared, -1)
+
+
+def differences(lists: ListCounts) -> int:
+    """Boxes that only one list has. Near ties count only if they are too many to be chance."""
+    many = lists.near_ties > max(2, MOST_NEAR_TIES * lists.same)
+    return lists.missing + lists.extra + (lists.near_ties if many else 0)
+
+
+class Comparison:
+    """The errors of the user's boxes and scores, and the noise that they show."""
+
+    def __init__(self, photos: Sequence[DecodedPhoto]) -> None:
+        self.photos = photos
+        scores = np.concatenate([each.photo.found.scores for each in photos])
+        score_errors = np.abs(np.concatenate([each.score_errors() for each in photos]))
+        box_errors = np.abs(np.concatenate([each.box_errors() for each in photos])).max(axis=1)
+        rounding = np.concatenate(
+            [np.full(len(each.theirs.cell), each.photo.rounding) for each in photos]
+        )
+        self.count = len(scores)
+        self.score_error, self.box_error = float(score_errors.max()), float(box_errors.max())
+
+        # Where every score is small, a fixed limit would let any of them pass.
+        self.score_limit = min(PIXEL_NOISE.scores, float(np.abs(scores).max()) / 4) + ROUNDING
+        score_noise = min(self.score_error, self.score_limit)
+        # Noise that leaves the scores alone does not move the boxes far.
+        moved = np.clip(4 * score_noise / self.score_limit, 0.25, 1)
+        self.box_limit = float(PIXEL_NOISE.boxes * moved)
+        self._wrong_box = box_errors > self.box_limit + rounding
+        self._wrong_score = score_errors > self.score_limit
+
+        # A score is a conf times a class value, so each of those has more noise than it.
+        top_conf = max(np.abs(each.grid.conf).max() for each in photos)
+        top_score = max(np.abs(each.scores).max() for each in photos)
+        factor = np.clip(min(top_conf, top_score / max(top_conf, ROUNDING)), ROUNDING, 1)
+        # The errors of weak boxes are smaller than those of strong ones.
+        weakest = np.argsort(scores)[: max(self.count // 2, FEWEST_EXPECTED_BOXES)]
+        weak_noise = min(float(score_errors[weakest].max()), score_noise)
+        self._factor = float(factor)
+        self.noise = Noise(
+            scores=UNSEEN_NOISE * score_noise + ROUNDING,
+            factors=float(UNSEEN_NOISE * score_noise / factor) + ROUNDING,
+            # The threshold is inferred from one box, so that box's error counts too.
+            threshold=2 * UNSEEN_NOISE * weak_noise + ROUNDING,
+            boxes=float(box_errors[~self._wrong_box].max(initial=0)) + ROUNDING,
+        )
+
+    @property
+    def worst_photo(self) -> Photo:
+        """The photo whose boxes, scores or classes are furthest from the user's."""
+
+        def error(each: DecodedPhoto) -> float:
+            errors = each.box_errors(), each.score_errors(), each.class_gaps()
+            return max(float(np.abs(kind).max(initial=0)) for kind in errors)
+
+        return max(self.photos, key=error).photo
+
+    def wrong_values(self, *, any_class: bool = False) -> Counter[str]:
+        """How many of the user's detections have a box, score or class that the network lacks.
+
+        A class must be its cell's top one, unless the dialect or `any_class` allows them all.
+        """
+        gaps = np.concatenate([each.class_gaps() for each in self.photos])
+        wrong_class = gaps > 2 * self.noise.factors
+        if any_class or self.photos[0].spec.dialect.candidates == "every-class":
+            wrong_class[:] = False
+        kinds = np.select(
+            [self._wrong_box, wrong_class, self._wrong_score], ["boxes", "classes", "scores"], ""
+        )
+        return Counter(kinds[kinds != ""].tolist())
+
+    def threshold(self, dialect: Dialect) -> float:
+        """The user's conf threshold, taken to be just under the least that they kept."""
+        kept = np.concatenate(
+            [each.value(dialect.threshold_on, each.theirs) for each in self.photos]
+        )
+        return float(kept.min()) - ROUNDING
+
+    def least_conf(self) -> float:
+        """The highest `min_box_conf` that lets all the user's boxes by."""
+        confs = np.concatenate([each.value("conf", each.theirs) for each in self.photos])
+        return float(np.clip(confs.min() - ROUNDING, 0, 1))
+
+    def least_iou(self, dialect: Dialect) -> float:
+        """The most that two of the user's boxes overlap. A higher threshold only lets more by."""
+        overlaps = (each.overlaps(each.theirs, each.theirs, dialect) for each in self.photos)
+        most = max(float(np.triu(pairs, 1).max(initial=0)) for pairs in overlaps)
+        return min(most + ROUNDING, 1)
+
+    def lists(self, dialect: Dialect, give_up_at: float = np.inf) -> ListCounts:
+        """Compare with the lists that these rules make, stopping at this many differences."""
+        conf, total = self.threshold(dialect), ListCounts()
+        for photo in self.photos:
+            total = ListCounts.total([total, self.list_of(photo, dialect, conf)])
+            if total.missing + total.extra >= give_up_at:
+                break
+        return total
+
+    def list_of(self, photo: DecodedPhoto, dialect: Dialect, conf: float) -> ListCounts:
+        """Compare one photo's lists."""
+        most = len(photo.theirs.cell) if photo.photo.truncated else photo.scores.size
+        rules = ListRules(dialect, conf, dialect.iou, most, keeps_empty=False)
+        noise = self.noise
+        if dialect.threshold_on == "conf":
+            noise = noise._replace(threshold=noise.threshold / self._factor)
+        return photo.compare(photo.theirs, rules, noise)
+
+    def fits(self, dialect: Dialect) -> bool:
+        """Whether these rules make the user's lists."""
+        return not differences(self.lists(dialect, give_up_at=1))
