@@ -40,7 +40,7 @@ def require_file(path: Path) -> None:
 
 
 def require_writable(path: Path) -> None:
-    """Fail now, not after the long job whose result goes to `path`."""
+    """Raise `InputError` if `path` cannot be written. Call it before a long job, not after."""
     if path.is_dir():
         raise InputError(f"cannot write {path}: it is a folder")
     folder = next(parent for parent in path.absolute().parents if parent.exists())
@@ -49,11 +49,11 @@ def require_writable(path: Path) -> None:
 
 
 class FreshNames:
-    """Names in a folder that no file has and no other process is about to write."""
+    """Hands out names in a folder that no file has and no other process is about to write."""
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
-        self._last: dict[str, int] = {}  # only of names that collided
+        self._last_taken: dict[str, int] = {}  # for `photo.jpg`, 3 if `photo-3.jpg` was taken
 
     @contextmanager
     def claim(self, stem: str, suffix: str) -> Iterator[Path]:
@@ -67,8 +67,8 @@ class FreshNames:
             marker.unlink(missing_ok=True)
 
     def _reserve(self, stem: str, suffix: str) -> tuple[Path, Path]:
-        """A free name, and the hidden file that keeps it: only one process can create that."""
-        for number in itertools.count(self._last.get(stem + suffix, 0) + 1):
+        """Return a free name, and a hidden marker file that only one process can have created."""
+        for number in itertools.count(self._last_taken.get(stem + suffix, 0) + 1):
             name = stem + suffix if number == 1 else f"{stem}-{number}{suffix}"
             marker = self.folder / f".{zlib.crc32(os.fsencode(name.casefold())):08x}.claim"
             with suppress(FileExistsError):
@@ -76,7 +76,7 @@ class FreshNames:
                 if not os.path.lexists(self.folder / name):
                     break
                 marker.unlink()
-            self._last[stem + suffix] = number
+            self._last_taken[stem + suffix] = number
         return self.folder / name, marker
 
 
@@ -116,34 +116,35 @@ def staged(target: Path) -> Iterator[Path]:
 
 
 def _publish(scratch: Path, target: Path) -> None:
+    """Move the files of the scratch folder into the folder of `target`."""
     target.parent.mkdir(parents=True, exist_ok=True)
-    # A rename is atomic only within one disk, so every file comes to the target's first.
+    # A rename is atomic only within one disk, so first bring the files to the target's disk.
     with tempfile.TemporaryDirectory(".partial", ".", target.parent) as nearby:
         files = [Path(shutil.move(file, nearby)) for file in sorted(scratch.iterdir())]
         for file in files:
-            _finish(file, target)
+            _flush_and_copy_rights(file, target)
         if len(files) == 1:
             files[0].replace(target.with_name(files[0].name))
         else:
             _replace_together(files, target)
 
 
-def _finish(file: Path, target: Path) -> None:
+def _flush_and_copy_rights(file: Path, target: Path) -> None:
     """Flush a new file to disk, and give it the access rights of the one that it replaces."""
     with file.open("rb+") as written:
         os.fsync(written.fileno())
     old = target.with_name(file.name)
     require_writable(old)
     # A first sidecar is as private as the file that it belongs to.
-    model = old if old.exists() else target
+    template = old if old.exists() else target
     with suppress(OSError, AttributeError):  # not every user or system may set a group
-        os.chown(file, -1, model.stat().st_gid)
+        os.chown(file, -1, template.stat().st_gid)
     with suppress(FileNotFoundError, PermissionError):  # nothing is replaced, or FAT has no modes
-        shutil.copymode(model, file)
+        shutil.copymode(template, file)
 
 
 def _replace_together(files: list[Path], target: Path) -> None:
-    """Replace `target` and its companions so that it never stands beside another write's.
+    """Replace `target` and its sidecars, so that a new file is never paired with an old one.
 
     No system renames two files at once. So the old target leaves first and the new one comes
     last. A process that is killed in between leaves the old files as `NAME.XXXXXXXX.old`.
