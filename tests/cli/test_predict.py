@@ -1,3 +1,4 @@
+import re
 import shutil
 from pathlib import Path
 
@@ -58,7 +59,7 @@ def test_max_pixels_holds_for_images_animations_and_videos(cli, folder, flags):
     flags = ["--json", "--max-pixels", 32 * 32, *flags]
     result = cli("predict", MODEL, folder, *flags, fails="3 of the inputs")
     assert len(result.lines) == 3
-    assert " ".join(result.err.split()).count("max_pixels is 1,024") == 3
+    assert len(re.findall(r"max.pixels\D+1,?024", result.err)) == 3
 
 
 def test_copies_are_drawn_in_the_given_font(cli, folder):

@@ -14,12 +14,13 @@ from pathlib import Path
 import av
 import numpy as np
 import pytest
+from PIL import Image
 
-from tests.clips import Camera, film
+from tests.clips import Camera, film, picture
 from tests.helpers import DATA, ROOT
 from tests.swatches import NAMES, lit_cells
-from yolo_deploy.video.open import open_footage
-from yolo_deploy.video.write import Recorder
+from yolo_deploy.video.open import open_video
+from yolo_deploy.video.write import write_video
 
 MODEL = DATA / "format-1" / "swatches.onnx"
 UNEVEN = [0, 33, 70, 400, 410, 450, 1200, 1230, 1260, 1900, 1933]
@@ -90,6 +91,13 @@ def test_the_copy_is_upright_and_keeps_odd_sizes_colours_and_wide_pixels(cli):
         assert copy.streams.video[0].sample_aspect_ratio == Fraction(3, 4)
 
 
+def test_the_copy_of_an_animation_keeps_its_timing(cli):
+    first, *rest = (Image.fromarray(picture(seed)) for seed in range(3))
+    first.save("a.gif", save_all=True, append_images=rest, duration=[100, 300, 50])
+    cli("predict", MODEL, "a.gif", "--save", "out")
+    assert [frame.time for frame in shown("out/a.mp4")] == [0, 0.1, 0.4]
+
+
 def test_a_cut_video_fails_and_its_copy_holds_what_was_reported(cli):
     whole = film(Path("a.mkv")).read_bytes()
     Path("a.mkv").write_bytes(whole[: len(whole) * 2 // 3])
@@ -142,11 +150,11 @@ def test_a_live_copy_plays_however_the_command_ends(scheme, ending, status):
 
 
 def test_a_live_copy_grows_although_the_sound_that_was_announced_never_comes():
-    footage = open_footage(film("a.mkv", range(0, 6000, 200)))
-    footage.live = footage.has_sound = True
-    with closing(Recorder(Path("copy.mp4"), footage)) as recorder:
-        for frame in footage.frames():
-            recorder.add(np.asarray(frame), frame)
+    video = open_video(film("a.mkv", range(0, 6000, 200)))
+    video.live = video.has_sound = True
+    with write_video(Path("copy.mp4"), video) as writer:
+        for frame in video.frames():
+            writer.add_picture(np.asarray(frame), frame)
         assert shown("copy.mp4")[-1].time > 2
     assert len(shown("copy.mp4")) == 30
 

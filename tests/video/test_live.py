@@ -16,7 +16,7 @@ from PIL import Image
 from tests.clips import Camera, film, number_in, numbered
 from yolo_deploy import InputError, find_files, frames, read_picture
 from yolo_deploy.images.urls import without_secrets
-from yolo_deploy.video import open as footage
+from yolo_deploy.video import live
 
 PROTOCOLS = pytest.mark.parametrize("scheme", ["http", "rtsp"])
 
@@ -107,7 +107,7 @@ def test_a_broadcast_that_is_over_is_not_played_again(camera, tmp_path):
 def test_a_camera_is_opened_by_its_number(monkeypatch):
     """FFmpeg's test pattern stands in for the device."""
     pattern = ("lavfi", "testsrc=size={}2x16:rate=50,realtime", {})
-    monkeypatch.setitem(footage.CAMERAS, sys.platform, pattern)
+    monkeypatch.setitem(live.CAMERAS, sys.platform, pattern)
     for source in (3, "3", "/dev/video3"):
         frame = next(frames(source))
         assert (frame.shape, frame.live) == ((16, 32, 3), True)

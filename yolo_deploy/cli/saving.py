@@ -1,29 +1,30 @@
-"""Annotated copies and label files. Neither ever replaces a file."""
+"""The annotated copies and label files of `predict`. An existing file is never replaced."""
 
 import itertools
 import os
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing, contextmanager
+from contextlib import contextmanager
 from pathlib import Path
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from PIL import Image
 
 from yolo_deploy.errors import InputError
-from yolo_deploy.extras import require
 from yolo_deploy.files import FreshNames, require_writable, staged
 from yolo_deploy.images.detections import Detections
 from yolo_deploy.images.read import read_picture
-from yolo_deploy.video.frame import Footage
-from yolo_deploy.video.write import Recorder
+
+if TYPE_CHECKING:
+    from yolo_deploy.video.read import Video
+    from yolo_deploy.video.write import VideoWriter
 
 KEPT_SUFFIXES = {".jpg", ".jpeg", ".png", ".webp", ".bmp"}  # copies of other kinds are PNG
 AHEAD = 2  # the images that are worked on while one is saved; each is held at its full size
 
 
-class Annotated(NamedTuple):
+class AnnotatedImage(NamedTuple):
     """What was found in an image, and the image with those boxes drawn on it."""
 
     found: Detections
@@ -35,17 +36,18 @@ def annotate(
     predict: Callable[[Image.Image], Detections],
     max_pixels: int | None = None,
     font: Path | None = None,
-) -> Generator[Annotated | InputError, None, None]:
+) -> Generator[AnnotatedImage | InputError, None, None]:
     """Yield each file's result or its error, in order, while threads work on the next files.
 
-    A file is decoded once, for both `predict` and the drawing.
+    Each file is decoded once, for both the model and the drawing. `Runner.stream` cannot do this:
+    it does not hand back the pictures that it decodes.
     """
 
-    def work(file: Path) -> Annotated | InputError:
+    def work(file: Path) -> AnnotatedImage | InputError:
         try:
             picture = read_picture(file, max_pixels=max_pixels)
             found = predict(picture)
-            return Annotated(found, found.draw(picture, font=font))
+            return AnnotatedImage(found, found.draw(picture, font=font))
         except InputError as error:
             return error
 
@@ -78,22 +80,12 @@ class Copies:
         return copy
 
     @contextmanager
-    def recording(self, footage: Footage) -> Iterator[tuple[Path, Recorder]]:
-        """Yield the path of a video's copy, and its recorder.
+    def save_video(self, video: "Video") -> Iterator[tuple[Path, "VideoWriter"]]:
+        """Yield the path of a video's annotated copy, and the writer that fills it."""
+        from yolo_deploy.video.write import write_video  # needs PyAV, which images do not
 
-        A file's copy appears whole or not at all. A live source cannot be read again, so its copy
-        grows in place and is kept however the block ends.
-        """
-        with (
-            self._names.claim(footage.stem, ".mp4") as copy,
-            InputError.explaining(f"cannot write {copy}", OSError, require("av").FFmpegError),
-        ):
-            if footage.live:
-                with closing(Recorder(copy, footage)) as recorder:
-                    yield copy, recorder
-            else:
-                with staged(copy) as scratch, closing(Recorder(scratch, footage)) as recorder:
-                    yield copy, recorder
+        with self._names.claim(video.stem, ".mp4") as copy, write_video(copy, video) as writer:
+            yield copy, writer
 
 
 class LabelFiles:
@@ -109,7 +101,7 @@ class LabelFiles:
         return _create(self._folder / relative.with_suffix(".txt"), found.to_yolo())
 
     def new_video_folder(self, stem: str) -> Path:
-        """An empty folder for the label files of one video."""
+        """Create an empty folder for the label files of one video."""
         with (
             InputError.explaining(f"cannot write to {self._folder}", OSError),
             FreshNames(self._folder).claim(stem, "") as folder,
@@ -124,7 +116,7 @@ class LabelFiles:
 
 
 def _create(path: Path, text: str) -> Path:
-    """A label file is of use only under its own name, so it cannot make way for another."""
+    """Write a label file. Tools pair it with its image by name, so it never gets a `-2`."""
     content = text.encode()
     with InputError.explaining(f"cannot write {path}", OSError):
         path.parent.mkdir(parents=True, exist_ok=True)

@@ -1,55 +1,40 @@
-"""Opening whatever gives frames: a file, a camera's number or a URL."""
+"""Telling images, videos, cameras and URLs apart, and opening them.
 
-import errno
-import functools
+This module needs no PyAV. It imports the modules that do only when a video is opened.
+"""
+
 import os
 import re
-import ssl
-import sys
-import tempfile
 from collections.abc import Generator
 from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
-from urllib.parse import urlsplit
+
+import numpy as np
 
 from yolo_deploy.errors import InputError
 from yolo_deploy.extras import require
 from yolo_deploy.files import StrPath
-from yolo_deploy.images.files import check_max_pixels
-from yolo_deploy.images.read import SUFFIXES
-from yolo_deploy.images.urls import after_scheme, refuse_url, scheme_of, without_secrets
-from yolo_deploy.video.animation import Animation
-from yolo_deploy.video.decoding import format_of
-from yolo_deploy.video.frame import Footage, Frame
+from yolo_deploy.images.files import check_max_pixels, is_animated, open_image
+from yolo_deploy.images.read import SUFFIXES, read_picture
+from yolo_deploy.images.urls import refuse_url, scheme_of
+from yolo_deploy.video.frame import Frame
 from yolo_deploy.video.inherited import frames_for_this_process
-from yolo_deploy.video.live import Live
-from yolo_deploy.video.read import FORMATS_WITH_LENGTH, UNKNOWN_FRAME_COUNT, Video, open_video_file
 
 if TYPE_CHECKING:
-    from av.container import InputContainer
+    from yolo_deploy.video.read import Video
 
-Source = StrPath | int
-
-SECURE_SCHEMES = ("rtsps", "https")
-SCHEMES = ("rtsp", "http", *SECURE_SCHEMES)
-TIMEOUT_SECONDS = 10.0
-NETWORK_OPTIONS = {
-    # Without `file`, so that no playlist or redirect leads to this machine's disk.
-    "protocol_whitelist": "http,https,httpproxy,tcp,tls,rtp,udp,crypto",
-    "rtsp_flags": "prefer_tcp",  # UDP loses parts of frames, and stops at firewalls
-    "analyzeduration": "1000000",  # microseconds before the first frame, in place of 5 s
-    "tls_verify": "1",
-}
-# FFmpeg's input format, its name for a camera, and its options.
-CAMERAS: dict[str, tuple[str, str, dict[str, str]]] = {
-    "linux": ("v4l2", "/dev/video{}", {}),
-    "darwin": ("avfoundation", "{}:none", {"framerate": "30"}),
-    "win32": ("vfwcap", "{}", {}),
-}
+VIDEO_SUFFIXES = {
+    ".mp4", ".m4v", ".mov", ".qt", ".3gp", ".3g2", ".f4v", ".mkv", ".webm", ".avi", ".divx",
+    ".ts", ".mts", ".m2ts", ".m2t", ".mpg", ".mpeg", ".m2v", ".vob", ".wmv", ".asf", ".flv",
+    ".ogv", ".mxf", ".dv", ".dav", ".y4m", ".mjpg", ".mjpeg", ".h264", ".264", ".h265", ".265",
+    ".hevc",
+}  # fmt: skip
+ANIMATION_SUFFIXES = {".gif", ".png", ".apng", ".webp", ".avif"}
+STILL_IMAGE_SECONDS = 0.1  # browsers show a frame that states no duration for this long
 
 
-def frames(source: Source, *, max_pixels: int | None = None) -> Generator[Frame, None, None]:
+def frames(source: StrPath | int, *, max_pixels: int | None = None) -> Generator[Frame, None, None]:
     """Yield the frames of a video, an animated image, a camera or a stream.
 
     Args:
@@ -59,7 +44,7 @@ def frames(source: Source, *, max_pixels: int | None = None) -> Generator[Frame,
     Yields:
         Upright RGB arrays, uint8 `[H, W, 3]`, with `number` and `time` in seconds. A file gives
         every frame. A live source gives the newest one each time, reconnects when it is lost, and
-        ends only when the generator is closed or dropped.
+        ends only when the generator is closed or dropped. A still image gives one frame.
 
     Raises:
         InputError: The source cannot be opened, has too large a frame or, after its last readable
@@ -67,34 +52,48 @@ def frames(source: Source, *, max_pixels: int | None = None) -> Generator[Frame,
         RuntimeFailure: The `video` extra is not installed, or reading began before a fork.
     """
     check_max_pixels(max_pixels)
-    yield from frames_for_this_process(open_footage(source, max_pixels))
+    if not isinstance(source, str | os.PathLike | int):
+        raise InputError(f"a source is a path, a URL or a number, not {type(source).__name__}")
+    if not isinstance(source, int) and _is_still_image(source):
+        pixels = np.array(read_picture(source, max_pixels=max_pixels))
+        yield Frame.of(pixels, number=0, time=0.0, duration=STILL_IMAGE_SECONDS, live=False)
+    else:
+        yield from frames_for_this_process(open_video(source, max_pixels))
 
 
-def is_camera_or_url(source: Source) -> bool:
+def open_video(source: StrPath | int, max_pixels: int | None = None) -> "Video":
+    """Open a video file, an animation, a camera or a URL. A `Path` is never taken for a URL."""
+    require("av")
+    from yolo_deploy.video import live, read
+
+    if isinstance(source, str) and scheme_of(source):
+        return live.open_url(source, max_pixels)
+    if (number := _camera_number(source)) is not None:
+        return live.open_camera(number, max_pixels)
+    refuse_url(source)
+    assert not isinstance(source, int)
+    return read.open_file(Path(source), max_pixels)
+
+
+def is_camera_or_url(source: str) -> bool:
     """Whether `source` is something other than a file, a folder or a glob."""
     return scheme_of(source) is not None or _camera_number(source) is not None
 
 
-def open_footage(source: Source, max_pixels: int | None = None) -> Footage:
-    """Open a source. Only text is ever taken for a URL, and a `Path` never."""
-    footage = _open(source)
-    footage.max_pixels = max_pixels
-    return footage
+def is_animation(path: Path) -> bool:
+    """Whether an image file has several frames. False if the file cannot be read."""
+    if path.suffix.lower() in ANIMATION_SUFFIXES and path.is_file():
+        with suppress(InputError, OSError), path.open("rb") as file:
+            return is_animated(open_image(file))
+    return False
 
 
-def _open(source: Source) -> Footage:
-    if (number := _camera_number(source)) is not None:
-        return _open_camera(number)
-    if isinstance(source, str) and scheme_of(source):
-        return _open_url(source)
-    if not isinstance(source, str | os.PathLike):
-        raise InputError(f"a source is a path, a URL or a number, not {type(source).__name__}")
-    refuse_url(source)
+def _is_still_image(source: StrPath) -> bool:
     path = Path(source)
-    return Animation(path) if path.suffix.lower() in SUFFIXES else open_video_file(path)
+    return path.suffix.lower() in SUFFIXES and not scheme_of(source) and not is_animation(path)
 
 
-def _camera_number(source: Source) -> int | None:
+def _camera_number(source: StrPath | int) -> int | None:
     if isinstance(source, int):
         return source
     if not isinstance(source, str):
@@ -103,97 +102,3 @@ def _camera_number(source: Source) -> int | None:
         return int(source)
     device = re.fullmatch(r"/dev/video(\d+)", source)
     return int(device[1]) if device else None
-
-
-def _open_camera(number: int) -> Live:
-    name = f"camera {number}"
-    if sys.platform not in CAMERAS:
-        raise InputError(f"cannot open {name}: cameras are not supported on {sys.platform}")
-    kind, device, options = CAMERAS[sys.platform]
-    connect = functools.partial(_connect, device.format(number), name, options, kind)
-    return Live(connect(), connect, name, f"camera-{number}")
-
-
-def _open_url(url: str) -> Footage:
-    name, scheme = without_secrets(url), scheme_of(url)
-    if scheme not in SCHEMES:
-        raise InputError(f"cannot open {name}: a URL must be one of {', '.join(SCHEMES)}")
-    url = f"{scheme}://{after_scheme(url)}"
-    try:
-        _ = urlsplit(url).port
-    except ValueError:
-        raise InputError(
-            f"cannot open {name}: its port is not a number. In a password, write / as %2F, "
-            "? as %3F and # as %23."
-        ) from None
-    certificates = ssl.get_default_verify_paths().cafile
-    options = NETWORK_OPTIONS | ({"ca_file": certificates} if certificates else {})
-    connect = functools.partial(_connect, url, name, options)
-    stem = "-".join(re.findall(r"[\w.]+", name)[1:])[:100].strip(".").removesuffix(".mp4") or scheme
-    container = connect()
-    if not _has_an_end(container):
-        return Live(container, connect, name, stem)
-    if format_of(container) == "mov":
-        # An MP4's index may follow its frames. If the server cannot go back, a scratch file can.
-        container = (
-            connect() if _reaches_its_frames(container) else _download(connect("data"), name)
-        )
-    return Video(container, name, stem)
-
-
-def _has_an_end(container: "InputContainer") -> bool:
-    """Whether a URL leads to a recording or a still picture, which is read like a file."""
-    kind = format_of(container)
-    if kind in ("rtsp", "hls", "dash"):
-        return bool(container.duration)
-    if kind == "mpjpeg":  # some cameras send it with a made-up length
-        return False
-    lists_its_frames = any(
-        0 < video.frames < UNKNOWN_FRAME_COUNT for video in container.streams.video
-    )
-    states_its_length = kind in FORMATS_WITH_LENGTH and bool(container.duration)
-    return (container.size or 0) > 0 or lists_its_frames or states_its_length or kind == "gif"
-
-
-def _reaches_its_frames(container: "InputContainer") -> bool:
-    """Try to read the first packet, and close the container."""
-    with container, suppress(require("av").FFmpegError):
-        return any(packet.size for packet in container.demux())
-    return False
-
-
-def _download(raw: "InputContainer", name: str) -> "InputContainer":
-    """Open an MP4 from a scratch file, which is deleted with the container."""
-    av = require("av")
-    try:
-        with raw:
-            scratch = tempfile.TemporaryFile()  # noqa: SIM115
-            scratch.writelines(bytes(packet) for packet in raw.demux() if packet.size)
-        scratch.seek(0)
-        container: InputContainer = av.open(scratch, "r", "mp4", metadata_errors="replace")
-    except (av.FFmpegError, OSError) as error:
-        raise InputError(f"cannot download {name}: {error.strerror}") from None
-    return container
-
-
-def _connect(
-    address: str, name: str, options: dict[str, str], kind: str | None = None
-) -> "InputContainer":
-    av = require("av")
-    try:
-        container: InputContainer = av.open(
-            address,
-            format=kind,
-            container_options=options,
-            timeout=TIMEOUT_SECONDS,
-            metadata_errors="replace",
-        )
-    except (av.FFmpegError, ValueError) as error:
-        cause = getattr(error, "strerror", None) or "this build of PyAV cannot read it"
-        if isinstance(error, av.ExitError):
-            cause = f"no answer in {TIMEOUT_SECONDS:g} s"
-        elif getattr(error, "errno", None) == errno.EIO and scheme_of(address) in SECURE_SCHEMES:
-            cause += ". If its certificate is your own, name that in SSL_CERT_FILE."
-        # PyAV's exception holds the address, with its password.
-        raise InputError(f"cannot open {name}: {cause}") from None
-    return container

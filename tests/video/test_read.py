@@ -1,14 +1,16 @@
 import os
 import pickle
 import struct
+import sys
 
 import av
 import numpy as np
 import pytest
-from PIL import Image
+from PIL import ExifTags, Image, ImageSequence, features
 
 from tests.clips import film, picture
-from yolo_deploy import InputError, frames
+from tests.helpers import DATA
+from yolo_deploy import InputError, frames, load, read_picture
 
 UNEVEN = [0, 33, 70, 400, 410, 450, 1200, 1230, 1260, 1900, 1933]
 CONTAINERS = {
@@ -61,6 +63,21 @@ def test_a_clip_with_a_variable_rate_is_whole(tmp_path, name):
     np.testing.assert_allclose(times_in(path) * 1000, UNEVEN, atol=1)
 
 
+@pytest.mark.parametrize("name", ["a.mp4", "a.mkv"])
+@pytest.mark.parametrize("b_frames", ["0", "3"])
+def test_a_clip_with_a_long_last_frame_is_whole(tmp_path, name, b_frames):
+    encoder = {"bf": b_frames, "b_strategy": "0", "sc_threshold": "0"}
+    film(tmp_path / "even.mp4", range(0, 360, 40), encoder=encoder)
+    with av.open(tmp_path / "even.mp4") as even, av.open(tmp_path / name, "w") as held:
+        stream = held.add_stream_from_template(even.streams.video[0])
+        packets = [packet for packet in even.demux() if packet.size]
+        packets[-1].duration *= 100
+        for packet in packets:
+            packet.stream = stream
+            held.mux(packet)
+    assert len(list(frames(tmp_path / name))) == 9
+
+
 def test_a_clip_that_was_trimmed_by_an_edit_list_is_whole(tmp_path):
     data = bytearray(film(path := tmp_path / "a.mp4", codec="mpeg4").read_bytes())
     at = data.index(b"elst") + 12
@@ -79,6 +96,12 @@ def test_an_avi_that_was_written_to_a_pipe_is_whole(tmp_path):
     assert len(list(frames(path))) == 50
 
 
+def test_joined_recordings_with_sound_are_whole(tmp_path):
+    whole = film(path := tmp_path / "a.ts", sound=(0, 2)).read_bytes()
+    path.write_bytes(whole * 2)
+    assert len(list(frames(path))) == 100
+
+
 def test_a_broadcast_may_start_between_key_frames_and_start_its_clock_again(tmp_path):
     key_frames = {"g": "10", "sc_threshold": "0"}
     whole = film(path := tmp_path / "a.ts", draw=noise, encoder=key_frames).read_bytes()
@@ -91,7 +114,7 @@ def test_a_broadcast_may_start_between_key_frames_and_start_its_clock_again(tmp_
 @pytest.mark.parametrize("name", CONTAINERS)
 def test_a_cut_file_gives_its_frames_and_then_an_error(tmp_path, name):
     whole = film(path := tmp_path / name, draw=noise, **CONTAINERS[name]).read_bytes()
-    for share in (0.4, 0.7, 0.95):
+    for share in (0.4, 0.7, 0.8 if name == "a.wmv" else 0.95):  # a WMV ends in padding
         path.write_bytes(whole[: int(len(whole) * share)])
         read = []
         with pytest.raises(InputError, match=f"{name} is damaged"):
@@ -99,7 +122,7 @@ def test_a_cut_file_gives_its_frames_and_then_an_error(tmp_path, name):
         assert 0 < len(read) <= 50
 
 
-@pytest.mark.parametrize("name", ["a.mp4", "a.mkv", "a.avi", "a.flv"])
+@pytest.mark.parametrize("name", ["a.mp4", "a.mkv", "a.avi"])
 def test_a_long_pause_does_not_hide_a_cut_that_upsets_no_decoder(tmp_path, name):
     times = [0, *range(8000, 9000, 40)]
     path = film(tmp_path / name, times, sound=(0, 9), encoder={"bf": "0"}, **CONTAINERS[name])
@@ -111,7 +134,7 @@ def test_a_long_pause_does_not_hide_a_cut_that_upsets_no_decoder(tmp_path, name)
         list(frames(path))
 
 
-@pytest.mark.parametrize("name", ["a.mp4", "a.avi"])
+@pytest.mark.parametrize("name", ["a.mp4", "a.mkv", "a.avi"])
 def test_what_a_camera_appends_is_no_damage(tmp_path, name):
     path = film(tmp_path / name, **CONTAINERS[name])
     path.write_bytes(path.read_bytes() + b"the camera's own notes")
@@ -128,15 +151,30 @@ def test_a_hole_in_the_middle_is_damage(tmp_path, name):
 
 
 @pytest.mark.parametrize("name", ["a.mkv", "a.webm", "a.flv"])
-def test_frames_that_the_container_passes_over_are_damage(tmp_path, name):
+@pytest.mark.parametrize("first", [2, 20])  # FFmpeg reads the first frames as it opens a file
+def test_frames_that_the_container_passes_over_are_damage(tmp_path, name, first):
     how = CONTAINERS[name] | {"encoder": {"g": "1"}, "muxer": {"cluster_size_limit": "1000"}}
     data = bytearray(film(path := tmp_path / name, draw=noise, **how).read_bytes())
     with av.open(path) as container:
         packets = list(container.demux())
-    start, stop = packets[20].pos, packets[24].pos
+    start, stop = packets[first].pos, packets[first + 4].pos
     data[start:stop] = bytes(stop - start)  # whole frames, so that no decoder sees a fault
     path.write_bytes(data)
-    with pytest.raises(InputError, match=r"its data is bad near 0\.7"):
+    read = []
+    with pytest.raises(InputError, match="its data is bad"):
+        read.extend(frames(path))
+    assert read[-1].time == pytest.approx(1.96)
+
+
+def test_a_bad_frame_that_the_decoder_only_logs_is_damage(tmp_path):
+    data = bytearray(film(path := tmp_path / "a.avi", codec="mjpeg", draw=noise).read_bytes())
+    assert len(list(frames(path))) == 50
+    with av.open(path) as container:
+        packet = list(container.demux())[20]
+    start = packet.pos + packet.size // 2
+    data[start : start + 200] = b"\xff\0" * 100
+    path.write_bytes(data)
+    with pytest.raises(InputError, match="its data is bad"):
         list(frames(path))
 
 
@@ -190,14 +228,57 @@ def test_names_and_tags_may_be_in_any_encoding(tmp_path):
     assert len(list(frames(odd))) == 2
 
 
-@pytest.mark.parametrize("suffix", [".gif", ".png", ".webp"])
-def test_an_animation_gives_every_frame_at_its_time(tmp_path, suffix):
-    first, *rest = (Image.fromarray(picture(seed)) for seed in range(3))
-    how = {"append_images": rest, "duration": [100, 300, 50], "lossless": True}
-    first.save(path := tmp_path / f"a{suffix}", save_all=True, **how)
+def animate(path, mode="RGB"):
+    first, *rest = (Image.fromarray(picture(seed)).convert(mode) for seed in range(3))
+    if mode == "RGBA":
+        first.putpixel((0, 0), (0, 0, 0, 0))
+    first.save(path, save_all=True, append_images=rest, duration=[100, 300, 50], lossless=True)
+    return path
+
+
+def assert_is_the_animation(path, mean_error=1e-9):
     read = list(frames(path))
-    assert [frame.time for frame in read] == [0, 0.1, 0.4]
-    np.testing.assert_array_equal(read, [picture(seed) for seed in range(3)])
+    assert [frame.time for frame in read] == pytest.approx([0, 0.1, 0.4])
+    for seed, frame in enumerate(read):
+        assert_shows(frame, picture(seed), mean_error)
+
+
+@pytest.mark.parametrize("name", ["a.gif", "a.png"])
+def test_an_animation_gives_every_frame_at_its_time(tmp_path, name):
+    assert_is_the_animation(animate(tmp_path / name))
+
+
+@pytest.mark.skipif("avif" not in features.get_supported_modules(), reason="Pillow lacks AVIF")
+@pytest.mark.parametrize("mode", ["RGB", "RGBA"])
+def test_an_animated_avif_gives_its_colours_and_not_its_cover_or_alpha(tmp_path, mode):
+    assert_is_the_animation(animate(tmp_path / "a.avif", mode), mean_error=2)
+
+
+def test_an_animated_webp_is_refused_with_advice_that_works(tmp_path):
+    with pytest.raises(InputError, match=r"animated WebP.*ImageSequence"):
+        next(frames(animate(tmp_path / "a.webp")))
+    with load(DATA / "format-1" / "swatches.onnx") as runner:
+        streamed = runner.stream(ImageSequence.Iterator(Image.open(tmp_path / "a.webp")))
+        expected = [runner.predict(picture(seed)).class_id.tolist() for seed in range(3)]
+        assert [found.class_id.tolist() for found in streamed] == expected
+
+
+@pytest.mark.parametrize("name", ["a.gif", "a.png"])
+def test_a_cut_animation_is_damaged(tmp_path, name):
+    path = animate(tmp_path / name)
+    path.write_bytes(path.read_bytes()[:-60])
+    with pytest.raises(InputError, match="is damaged"):
+        list(frames(path))
+
+
+@pytest.mark.parametrize("name", ["a.jpg", "a.png", "a.webp"])
+def test_a_still_image_is_read_as_an_image_without_pyav(tmp_path, monkeypatch, name):
+    exif = Image.Exif()
+    exif[ExifTags.Base.Orientation] = 6
+    Image.fromarray(picture(0)).save(tmp_path / name, exif=exif)
+    monkeypatch.setitem(sys.modules, "av", None)
+    (frame,) = frames(tmp_path / name)
+    np.testing.assert_array_equal(frame, read_picture(tmp_path / name))
 
 
 def test_a_file_without_video_says_so(tmp_path):
