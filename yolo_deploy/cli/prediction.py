@@ -1,0 +1,1 @@
+from yolo_deploy.cli.predict import Predictor as Prediction  # SHIM
