@@ -2,9 +2,11 @@
 
 import argparse
 import collections
+import dataclasses
 import enum
 import pathlib
 import pickle
+import random
 
 import numpy as np
 import pytest
@@ -16,10 +18,10 @@ from tests import swatches
 from tests.swatches import Swatches
 from yolo_deploy.errors import InputError
 from yolo_deploy.networks.checkpoint import open_checkpoint
-from yolo_deploy.networks.saved import read_saved
-from yolo_deploy.networks.weights import load_into
+from yolo_deploy.networks.weights import load_weights, read_tensors
 
 OPTIONS = swatches.OPTIONS | {"model": f"{swatches.__file__}:Swatches"}
+OLD_FORMAT = {"_use_new_zipfile_serialization": False}
 
 
 def trained(seed):
@@ -63,6 +65,15 @@ class Schedule(list):
     pass
 
 
+@dataclasses.dataclass(slots=True)
+class Slots:
+    rate: float = 0.1
+
+
+class Tagged(torch.Tensor):
+    pass
+
+
 class Averager:
     def __init__(self):
         self.ema, self.decay = trained(1), 0.99
@@ -75,7 +86,8 @@ EXTRAS = {
     "args": argparse.Namespace(lr=0.1, data=pathlib.Path("voc")),
     "losses": collections.defaultdict(list, train=collections.deque([1.0, 2.0], 5)),
     "version": torch.__version__,
-    "cfg": AttributeDict(model=AttributeDict(depth=3), steps=Schedule([1, 2]), make=np.mean),
+    "cfg": AttributeDict(model=AttributeDict(depth=3), kind=int, make=np.mean),
+    "states that are no dict": [Slots(), random.Random(0), np.random.default_rng(0)],
     "hyper_parameters": Node(),
     "optimizer": {"state": {0: {"exp_avg": RAW["head.weight"]}}},
 }
@@ -115,10 +127,29 @@ FORMS = {
 }
 
 
-@pytest.mark.parametrize("zipped", [True, False])
 @pytest.mark.parametrize("form", FORMS)
-def test_weights_load_as_people_save_them(load, form, zipped):
-    assert_same(load(FORMS[form], {"_use_new_zipfile_serialization": zipped}), RAW)
+def test_weights_load_as_people_save_them(load, form):
+    assert_same(load(FORMS[form]), RAW)
+
+
+@pytest.mark.parametrize("form", [form for form in FORMS if form != "whole module"])
+def test_the_format_from_before_pytorch_1_6(load, form):
+    assert_same(load(FORMS[form], OLD_FORMAT), RAW)
+
+
+def test_weights_inside_a_config_object(load):
+    assert_same(load(AttributeDict(run=argparse.Namespace(weights=RAW))), RAW)
+
+
+@pytest.mark.skipif(torch.__version__ < "2.14", reason="PyTorch 2.9 appends only to plain lists")
+def test_a_subclass_of_list_beside_the_weights(load):
+    assert_same(load({"model": RAW, "steps": Schedule([1, 2])}), RAW)
+
+
+def test_the_stand_ins_do_not_outlive_the_load(load, tmp_path):
+    load(FORMS["beside configs"])
+    with pytest.raises(pickle.UnpicklingError):
+        torch.load(tmp_path / "checkpoint", weights_only=True)
 
 
 @pytest.mark.parametrize("key", [None, "model", "best"])
@@ -150,8 +181,20 @@ def test_a_single_number_that_may_have_been_learnt_is_not_passed_over(load):
         load(RAW | {"temperature": torch.tensor(0.5)})
 
 
-def test_the_newest_pickle_protocol(load):
-    assert_same(load(FORMS["beside configs"], {"pickle_protocol": pickle.HIGHEST_PROTOCOL}), RAW)
+@pytest.mark.parametrize(
+    ("saved", "how"),
+    [
+        (RAW, {"pickle_protocol": 4}),
+        (RAW, {"pickle_protocol": 5} | OLD_FORMAT),
+        (FORMS["beside configs"], {"pickle_protocol": 3}),
+        (FORMS["whole module"], OLD_FORMAT),
+        ({"model": RAW, "sample": torch.ones(1).as_subclass(Tagged)}, {}),
+    ],
+    ids=["protocol 4", "protocol 5", "bytes in protocol 3", "old module", "tensor subclass"],
+)
+def test_what_pytorch_cannot_read_safely_is_to_be_saved_again(load, saved, how):
+    with pytest.raises(InputError, match=r"cannot read without running.*model\.state_dict\(\)"):
+        load(saved, how)
 
 
 def test_safetensors_from_elsewhere(tmp_path):
@@ -172,7 +215,7 @@ def test_safetensors_from_elsewhere(tmp_path):
     ],
 )
 def test_of_several_sets_the_user_chooses(load, saved, raw, averaged, wanted):
-    with pytest.raises(InputError, match=f": {raw}, {averaged}. Choose one with --weights-key"):
+    with pytest.raises(InputError, match=f": {raw}, {averaged}. Choose one with `weights_key`"):
         load(saved)
     assert_same(load(saved, weights_key=raw), RAW)
     assert_same(load(saved, weights_key=averaged), wanted)
@@ -182,7 +225,7 @@ def test_a_key_may_stop_short_of_the_weights_or_name_their_wrapper(load):
     saved = {"model": RAW, "ema": {"decay": 0.9, "state": under("module.", EMA)}}
     assert_same(load(saved, weights_key="ema"), EMA)
     assert_same(load(saved, weights_key="ema.state.module"), EMA)
-    with pytest.raises(InputError, match=r"nothing under --weights-key em, .* model, ema\.state"):
+    with pytest.raises(InputError, match=r"nothing under `weights_key='em'`, .* model, ema\.state"):
         load(saved, weights_key="em")
 
 
@@ -196,7 +239,7 @@ def test_a_block_that_repeats_the_last_layers_name_is_no_second_set(tmp_path):
         return nn.Sequential(nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 2)), nn.Linear(2, 2))
 
     torch.save(wanted := network().state_dict(), tmp_path / "w.pt")
-    load_into(module := network(), read_saved(tmp_path / "w.pt"), "")
+    load_weights(module := network(), read_tensors(tmp_path / "w.pt"), "")
     assert_same(module.state_dict(), wanted)
 
 
@@ -207,7 +250,7 @@ def test_a_set_with_a_stray_tensor_is_still_offered(load):
 
 def test_a_wrappers_own_layer_is_not_dropped_unasked(load):
     saved = under("net.") | {"refine.weight": torch.ones(13, 13)}
-    with pytest.raises(InputError, match=r"unused: refine\.weight.*--weights-key net\b"):
+    with pytest.raises(InputError, match=r"unused: refine\.weight.*`weights_key='net'`"):
         load(saved)
     assert_same(load(saved, weights_key="net"), RAW)
 
@@ -215,7 +258,7 @@ def test_a_wrappers_own_layer_is_not_dropped_unasked(load):
 @pytest.mark.parametrize(
     ("saved", "message"),
     [
-        ({k: v for k, v in RAW.items() if k != "head.bias"}, r"missing: head\.bias.*--model"),
+        ({k: v for k, v in RAW.items() if k != "head.bias"}, r"missing: head\.bias.*`model`"),
         (RAW | {"scale": torch.tensor(2.0)}, "unused: scale"),
         (under("net.", RAW | {"extra.bias": torch.ones(1)}), r"unused: net\.extra\.bias"),
         (RAW | {"head.bias": torch.ones(2)}, r"wrong shape: head\.bias \[2\] for \[13\]"),

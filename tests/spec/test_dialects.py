@@ -45,6 +45,7 @@ def test_files_as_people_save_them(write, saved):
         ("std = [1, 0, 1]", "`std`"),
         ("mean = [1, 2]", "`mean`"),
         ("mean = [123, 117, 104]", "`mean`"),
+        ("states_boxes = true", "unknown key `states_boxes`"),
         ("names = 3", "`names`"),
         ("imgsz = -1", "`imgsz`"),
         ('candidates = "every-class"', "every-class"),

@@ -3,17 +3,17 @@ import itertools
 import pytest
 
 from yolo_deploy import InputError
-from yolo_deploy.spec.dialects import Conventions
-from yolo_deploy.spec.fitting import read_width
+from yolo_deploy.spec.dialects import DialectFile
+from yolo_deploy.spec.fitting import infer_grid_shape
 from yolo_deploy.spec.spec import Dialect, Size
 
-PLAIN = Conventions(Dialect(name="plain"))
+PLAIN = DialectFile(Dialect(name="plain"))
 
 
-def read(side, boxes, classes, known=PLAIN, boxes_stated=False):
+def read(side, boxes, classes, known=PLAIN):
     width = side**2 * (5 * boxes + classes)
-    reading = read_width(width, Size(448, 448), known, boxes_stated=boxes_stated)
-    return reading.grid.width, reading.boxes, reading.classes
+    shape = infer_grid_shape(width, Size(448, 448), known)
+    return shape.grid.width, shape.boxes, shape.classes
 
 
 @pytest.mark.parametrize("classes", [1, 2, 3, 4, 5, 20, 80])
@@ -33,7 +33,7 @@ def test_the_usual_grid_and_boxes_need_no_names(classes):
     ids=str,
 )
 def test_a_width_in_doubt_is_asked_about(fork):
-    with pytest.raises(InputError, match=r"could be .*--names.*`grid` and `boxes`"):
+    with pytest.raises(InputError, match=r"could be .*`names=.*`grid` and `boxes`"):
         read(*fork)
 
 
@@ -45,5 +45,7 @@ def test_names_settle_the_grid_and_the_boxes():
 
 def test_a_stated_grid_and_boxes_settle_the_classes():
     for side, boxes, classes in itertools.product((2, 7, 14), (1, 2, 3, 9), (1, 10, 110)):
-        known = Conventions(Dialect(name="file", boxes=boxes), grid=Size(side, side))
-        assert read(side, boxes, classes, known, boxes_stated=True) == (side, boxes, classes)
+        known = DialectFile(
+            Dialect(name="file", boxes=boxes), grid=Size(side, side), states_boxes=True
+        )
+        assert read(side, boxes, classes, known) == (side, boxes, classes)

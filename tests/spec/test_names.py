@@ -2,7 +2,8 @@ import numpy as np
 import pytest
 
 from yolo_deploy.errors import InputError
-from yolo_deploy.spec.names import read_names
+from yolo_deploy.spec.names import default_names, read_names
+from yolo_deploy.spec.spec import VOC_NAMES
 
 NAMES = ("traffic light", "no", "010", "猫")
 
@@ -42,6 +43,12 @@ def test_names_that_are_numbers(read):
     assert read("coins.json", '{"50": 1, "20": 0}') == ("20", "50")
     assert read("coins.yaml", "0: 20\n1: 50") == ("20", "50")
     assert read("digits.json", "[0, 1]") == ("0", "1")
+
+
+def test_default_names_are_the_first_that_fit_the_count():
+    assert default_names(4, NAMES) == NAMES
+    assert default_names(20, NAMES) == default_names(20) == VOC_NAMES
+    assert default_names(2, NAMES) == ("0", "1")
 
 
 def test_names_from_python():

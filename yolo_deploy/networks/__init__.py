@@ -1,1 +1,1 @@
-"""PyTorch: checkpoints, weights, users' modules, the known architectures and Darknet."""
+"""Opening a checkpoint as a PyTorch network. Start reading at `checkpoint.py`."""

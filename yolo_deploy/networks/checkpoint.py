@@ -2,7 +2,6 @@
 
 import copy
 import logging
-import tomllib
 import warnings
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -12,29 +11,28 @@ from msgspec import structs
 from numpy.typing import NDArray
 from torch import nn
 
-from yolo_deploy.errors import InputError, listed
-from yolo_deploy.files import StrPath, read_text
-from yolo_deploy.networks import known_architectures
+from yolo_deploy.errors import InputError, listed, option
 from yolo_deploy.networks.darknet import read_darknet
-from yolo_deploy.networks.network import Network, examine, run
-from yolo_deploy.networks.saved import Saved, read_saved
-from yolo_deploy.networks.trained import read_blueprint
+from yolo_deploy.networks.probe import Network, flat_output, probe_network
+from yolo_deploy.networks.trained import read_model_config
 from yolo_deploy.networks.user_module import build_user_module
-from yolo_deploy.networks.weights import load_into
+from yolo_deploy.networks.weights import CheckpointTensors, load_weights, read_tensors
+from yolo_deploy.networks.yolov1 import build_recognised, recognise
 from yolo_deploy.spec import reference
-from yolo_deploy.spec.dialects import BUILT_IN, Conventions, read_dialect
-from yolo_deploy.spec.fitting import read_width
-from yolo_deploy.spec.options import CheckpointOptions, given_size
-from yolo_deploy.spec.spec import VOC_NAMES, Dialect, Size, Spec
+from yolo_deploy.spec.dialects import DialectFile, read_dialect
+from yolo_deploy.spec.fitting import infer_grid_shape
+from yolo_deploy.spec.names import default_names
+from yolo_deploy.spec.options import CheckpointOptions, given_size, model_args_option
+from yolo_deploy.spec.spec import Dialect, Size, Spec
 
 log = logging.getLogger(__name__)
 
-PAPER_SIZE = Size(448, 448)  # at which the projects of the known architectures train
+PAPER_SIZE = Size(448, 448)  # at which the projects of the recognised networks train
 
 
 @dataclass(frozen=True)
 class Checkpoint:
-    """A network with its weights, and what its numbers mean."""
+    """A network with its weights, and the spec that says what its numbers mean."""
 
     network: nn.Module  # FP32, on the CPU, in eval mode; gives one tensor for a batch of any size
     spec: Spec
@@ -44,8 +42,8 @@ class Checkpoint:
     def network_output(
         self, pixels: NDArray[np.uint8], dialect: Dialect | None = None
     ) -> NDArray[np.float32]:
-        """The network's flat output for RGB `[N, H, W, 3]`, by way of no graph code."""
-        return run(self.network, reference.normalise(pixels, dialect or self.spec.dialect))
+        """The network's flat output for RGB `[N, H, W, 3]`, computed without any graph code."""
+        return flat_output(self.network, reference.normalise(pixels, dialect or self.spec.dialect))
 
 
 def open_checkpoint(
@@ -61,127 +59,138 @@ def open_checkpoint(
         message = (
             f"assumed from the keys of {path.name}: {checkpoint.spec}. A fork with other "
             "conventions gives wrong boxes, and `yolo-deploy identify` finds its dialect. "
-            "Give --dialect (`dialect` in Python) to confirm or replace this one."
+            f"Give {option('dialect')} to confirm or replace this one."
         )
         warnings.warn(message, stacklevel=4)  # at the call of `load`
     return checkpoint
 
 
 def open_network(path: Path, options: CheckpointOptions) -> Network:
-    """As `open_checkpoint`, but it needs no dialect and does not read the output as a grid."""
+    """Like `open_checkpoint`, but it needs no dialect and does not read the output as a grid."""
     return _open(path, options, None, needs_dialect=False)
 
 
 def from_module(module: nn.Module, options: CheckpointOptions) -> Checkpoint:
-    """Works on a copy, so the caller's module keeps its mode, device and precision."""
+    """Make a checkpoint of a copy, so the caller's module keeps its mode, device and precision."""
     if not isinstance(module, nn.Module):
         raise InputError(f"expected a torch.nn.Module, not {type(module).__name__}")
-    if not (known := _conventions(options, None)):
+    if not (known := _given_dialect(options, None)):
         raise InputError("a module needs a dialect, since weights do not say how to read it")
-    module = _unwrapped(module)
     with InputError.explaining("cannot copy the module", Exception):
-        module = copy.deepcopy(module)
-    network = examine(module, type(module).__name__, options, known)
+        module = copy.deepcopy(_unwrapped(module))
+    network = probe_network(module, type(module).__name__, options, known)
     return Checkpoint(network.module, network.spec(), network.name)
 
 
 def _open(
     path: Path, options: CheckpointOptions, default: Spec | None, *, needs_dialect: bool
 ) -> Network:
-    model = options.get("model")
-    for flag, key in (("--model-arg", "model_args"), ("--output-layer", "output_layer")):
-        if options.get(key) and not model:
-            raise InputError(f"{flag} goes with --model")
+    """The network comes from a Darknet cfg, the user's code, `train`'s record or the keys."""
+    _check_options(path, options)
     if cfg := options.get("cfg"):
         return _open_darknet(path, Path(cfg), options, default)
-    if path.suffix.lower() == ".weights":
-        raise InputError(f"{path} holds Darknet weights, which need --cfg FILE")
 
-    saved, blueprint = read_saved(path, options.get("weights_key")), read_blueprint(path)
-    known = _conventions(options, default or (blueprint.spec if blueprint else None))
-    if model:
+    saved = read_tensors(path, options.get("weights_key"))
+    config = read_model_config(path)
+    known = _given_dialect(options, default or (config.spec if config else None))
+    if model := options.get("model"):
         if needs_dialect and not known:
             raise InputError(
-                "--model needs --dialect, since weights do not say how to read their output. "
-                "If you do not know it, `yolo-deploy identify` finds it."
+                f"{option('model')} needs {option('dialect')}, since weights do not say how to "
+                "read their output. If you do not know it, `yolo-deploy identify` finds it."
             )
-        module = _unwrapped(build_user_module(model, options.get("model_args") or {}))
-        load_into(module.float().cpu(), saved, "Check --model and --model-arg.")
-        return examine(module, path.name, options, known)
-    if blueprint:
-        load_into(module := blueprint.build(), saved, "Name its network with --model.")
-        return examine(module, path.name, options, known, ours=True)
-    network = _open_known_architecture(saved, options, known)
-    return _with_classes(network, options.get("dialect")) if needs_dialect else network
+        with build_user_module(model, options.get("model_args") or {}) as built:
+            module = _unwrapped(built).float().cpu()
+            load_weights(module, saved, f"Check {option('model')} and {model_args_option()}.")
+            return probe_network(module, path.name, options, known)
+    if config:
+        module = config.build()
+        load_weights(module, saved, f"Name its network with {option('model')}.")
+        return probe_network(module, path.name, options, known, check_batches=False)
+    network = _open_recognised(saved, options, known)
+    return _with_boxes_and_classes(network) if needs_dialect else network
 
 
-def _open_known_architecture(
-    saved: Saved, options: CheckpointOptions, known: Conventions | None
-) -> Network:
-    if not (found := known_architectures.recognise(saved)):
-        keys = listed(list(filter(saved.allows, saved.tensors)), 3)
-        raise InputError(
-            f"the keys of {saved.path} ({keys}) are of no known architecture. "
-            "Name its network with --model FILE.py:NAME and its conventions with --dialect."
-        )
-    assumed, known = not known, known or read_dialect(found.project)
-    size = given_size(options) or known.imgsz
-    if not size and not assumed:
-        log.info("Assumed --imgsz %d, at which %s trains", PAPER_SIZE.width, found.project)
-    size = size or PAPER_SIZE
-    module = known_architectures.build(found, saved, size)
-    known = known._replace(imgsz=size)
-    return replace(examine(module, saved.path.name, options, known, ours=True), assumed=assumed)
-
-
-def _with_classes(network: Network, dialect: StrPath | None) -> Network:
-    """Settle a known architecture's B and classes, which a fork may change under the same keys."""
-    known, (width,) = network.known, network.shape
-    assert known
-    keys = tomllib.loads(read_text(Path(dialect))) if dialect and dialect not in BUILT_IN else {}
-    reading = read_width(width, network.size, known, boxes_stated="boxes" in keys)
-    if reading.boxes != known.dialect.boxes:
-        log.info("To fit the class names, the output is read as %s", reading)
-    known = known._replace(
-        dialect=structs.replace(known.dialect, boxes=reading.boxes),
-        names=known.names or _default_names(reading.classes),
-    )
-    return replace(network, known=known)
+def _check_options(path: Path, options: CheckpointOptions) -> None:
+    """Refuse options that do not go with each other or with the file."""
+    if options.get("model_args") and not options.get("model"):
+        raise InputError(f"{model_args_option()} goes with {option('model')}")
+    if options.get("output_layer") and not options.get("model"):
+        raise InputError(f"{option('output_layer')} goes with {option('model')}")
+    for name in ("model", "weights_key"):
+        if options.get("cfg") and options.get(name):
+            raise InputError(
+                f"{option('cfg')} describes a Darknet file, so it cannot go with {option(name)}"
+            )
+    if path.suffix.lower() == ".weights" and not options.get("cfg"):
+        raise InputError(f"{path} holds Darknet weights, which need {option('cfg', 'FILE')}")
 
 
 def _open_darknet(
     path: Path, cfg: Path, options: CheckpointOptions, default: Spec | None
 ) -> Network:
-    for flag, key in (("--model", "model"), ("--weights-key", "weights_key")):
-        if options.get(key):
-            raise InputError(f"--cfg describes a Darknet file, so it cannot go with {flag}")
-    module, size, grid, classes, rules = read_darknet(path, cfg)
-    if (imgsz := given_size(options)) and imgsz != size:
-        raise InputError(f"--imgsz {imgsz} contradicts {cfg}, which says {size}")
-    known = _conventions(options, default) or read_dialect("darknet")
-    names = known.class_names(options.get("names")) or _default_names(classes)
-    if len(names) != classes:
-        raise InputError(f"there are {len(names)} names, and {cfg} has {classes} classes")
-    known = Conventions(structs.replace(known.dialect, **rules), names, size, grid)
-    return examine(module, path.name, options, known, ours=True)
+    darknet = read_darknet(path, cfg)
+    if (imgsz := given_size(options)) and imgsz != darknet.size:
+        raise InputError(
+            f"{option('imgsz', str(imgsz))} contradicts {cfg}, which says {darknet.size}"
+        )
+    given = _given_dialect(options, default) or read_dialect("darknet")
+    names = given.class_names(options.get("names")) or default_names(darknet.classes)
+    if len(names) != darknet.classes:
+        raise InputError(f"there are {len(names)} names, and {cfg} has {darknet.classes} classes")
+    dialect = structs.replace(given.dialect, **darknet.dialect_fields)
+    known = DialectFile(dialect, names, darknet.size, darknet.grid)
+    return probe_network(darknet.network, path.name, options, known, check_batches=False)
 
 
-def _conventions(options: CheckpointOptions, spec: Spec | None) -> Conventions | None:
-    """The dialect that was given, with what it leaves out taken from `spec`."""
+def _open_recognised(
+    saved: CheckpointTensors, options: CheckpointOptions, given: DialectFile | None
+) -> Network:
+    """Open the 24-layer network of a project that is recognised from the checkpoint's keys."""
+    if not (found := recognise(saved)):
+        keys = listed(list(filter(saved.allows, saved.tensors)), 3)
+        raise InputError(
+            f"the keys of {saved.path} ({keys}) are of no known architecture. Name its network "
+            f"with {option('model', 'FILE.py:NAME')} and its conventions with {option('dialect')}."
+        )
+    known = given or read_dialect(found.project)
+    size = given_size(options) or known.imgsz
+    if given and not size:  # without a dialect, the warning shows the size
+        assumption = option("imgsz", PAPER_SIZE.width)
+        log.info("Assumed %s, at which %s trains", assumption, found.project)
+    size = size or PAPER_SIZE
+    module = build_recognised(found, saved, size)
+    known = known._replace(imgsz=size)
+    network = probe_network(module, saved.path.name, options, known, check_batches=False)
+    return replace(network, assumed=not given)
+
+
+def _with_boxes_and_classes(network: Network) -> Network:
+    """Find a recognised network's B and classes, which a fork may change under the same keys."""
+    known, (width,) = network.known, network.shape
+    assert known
+    shape = infer_grid_shape(width, network.size, known)
+    if shape.boxes != known.dialect.boxes:
+        log.info("To fit the class names, the output is read as %s", shape)
+    known = known._replace(
+        dialect=structs.replace(known.dialect, boxes=shape.boxes),
+        names=known.names or default_names(shape.classes),
+    )
+    return replace(network, known=known)
+
+
+def _given_dialect(options: CheckpointOptions, spec: Spec | None) -> DialectFile | None:
+    """The dialect that the options name, with whatever it leaves out taken from `spec`."""
     given = read_dialect(dialect) if (dialect := options.get("dialect")) else None
     if not spec:
         return given
-    given = given or Conventions(spec.dialect)
+    given = given or DialectFile(spec.dialect)
     same_size = (given_size(options) or given.imgsz or spec.size) == spec.size
     return given._replace(
         names=given.names or spec.names,
         imgsz=given.imgsz or spec.size,
         grid=given.grid or (Size(spec.columns, spec.rows) if same_size else None),
     )
-
-
-def _default_names(classes: int) -> tuple[str, ...]:
-    return VOC_NAMES if classes == len(VOC_NAMES) else tuple(map(str, range(classes)))
 
 
 def _unwrapped(module: nn.Module) -> nn.Module:

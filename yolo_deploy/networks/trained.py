@@ -6,7 +6,7 @@ import safetensors.torch
 import torch
 from torch import Tensor, nn
 
-from yolo_deploy.errors import InputError, RuntimeFailure
+from yolo_deploy.errors import InputError, RuntimeFailure, option
 from yolo_deploy.extras import require
 from yolo_deploy.files import staged
 from yolo_deploy.networks.yolov1 import SLOPE, YoloV1, feature_side
@@ -28,19 +28,19 @@ DIALECT = Dialect(
 )
 
 
-class Blueprint(Versioned, frozen=True, kw_only=True):
-    """All that it takes to rebuild a trained network around its weights."""
+class ModelConfig(Versioned, frozen=True, kw_only=True):
+    """What a checkpoint of `train` records beside its weights, so that it opens with no options."""
 
     backbone: str
     spec: Spec
-    unfinished_run: str | None = None  # identifies the run that is still to replace these weights
+    unfinished_run: str | None = None  # the id of the run that wrote these weights, until it ends
 
     def build(self, *, pretrained: bool = False) -> nn.Module:
         """A new network. With `pretrained`, timm downloads the backbone's weights."""
         if self.backbone != PAPER_BACKBONE:
             return BackboneYolo(self.backbone, self.spec, pretrained=pretrained)
         if not feature_side(self.spec.size.width):
-            raise InputError("the 24-layer network needs an --imgsz of at least 32")
+            raise InputError(f"the 24-layer network needs an {option('imgsz')} of at least 32")
         return YoloV1(self.spec.output_width, imgsz=self.spec.size.width)
 
 
@@ -82,14 +82,14 @@ def _convolution(channels: int, filters: int, kernel: int) -> list[nn.Module]:
     return [convolution, nn.BatchNorm2d(filters), nn.LeakyReLU(SLOPE)]
 
 
-def save(weights: Weights, blueprint: Blueprint, path: Path) -> None:
+def save(weights: Weights, config: ModelConfig, path: Path) -> None:
     """Write a checkpoint, whole or not at all."""
     state = {key: value.cpu().contiguous() for key, value in weights.items()}
     with staged(path) as scratch:
-        scratch.write_bytes(safetensors.torch.save(state, {KEY: to_json(blueprint)}))
+        scratch.write_bytes(safetensors.torch.save(state, {KEY: to_json(config)}))
 
 
-def read_blueprint(path: Path) -> Blueprint | None:
+def read_model_config(path: Path) -> ModelConfig | None:
     """What `save` recorded, or None for a checkpoint from elsewhere."""
     if path.suffix.lower() != ".safetensors":
         return None
@@ -100,4 +100,4 @@ def read_blueprint(path: Path) -> Blueprint | None:
         safetensors.safe_open(path, "pt") as file,
     ):
         text = (file.metadata() or {}).get(KEY)
-    return from_json(text, Blueprint, path) if text else None
+    return from_json(text, ModelConfig, path) if text else None

@@ -1,65 +1,89 @@
-"""Building the network that `--model` names."""
+"""Building the network that the `model` option names, by running the user's own code.
 
-import importlib
+The project's folders are first on `sys.path` while its code is imported and the network is built.
+Afterwards its modules leave `sys.modules`, so the next project can have a `model.py` of its own.
+"""
+
+import importlib.util
 import os
 import re
 import sys
 import sysconfig
+import threading
 import traceback
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import chdir, contextmanager, redirect_stdout
+from importlib import import_module
+from importlib.machinery import ModuleSpec, PathFinder
 from pathlib import Path
 from types import ModuleType
+from typing import Any
 
 import torch
 from torch import nn
 
-from yolo_deploy.errors import InputError
+from yolo_deploy.errors import InputError, listed, option
 from yolo_deploy.files import require_file
-from yolo_deploy.networks.project import PACKAGE_PREFIX, OutsidePackage, Project
+from yolo_deploy.spec.options import model_args_option
+
+# PyTorch and its neighbours import these at any moment, so a project's folder never replaces one.
+RESERVED_NAMES = sys.stdlib_module_names | {
+    "__main__", "numpy", "onnx", "onnx_ir", "onnxruntime", "onnxscript", "PIL", "safetensors",
+    "sympy", "torch", "triton", "yaml", "yolo_deploy",
+}  # fmt: skip
+FOLDER_PACKAGE = "model_folder"  # the package of a file whose own folder cannot be imported by name
+
+_import_lock = threading.RLock()  # all threads share `sys.path` and `sys.modules`
 
 
-def build_user_module(reference: str, arguments: Mapping[str, object]) -> nn.Module:
-    """Run the user's code for `FILE.py:NAME` or `package.module:NAME`, with these arguments.
+@contextmanager
+def build_user_module(reference: str, arguments: Mapping[str, object]) -> Iterator[nn.Module]:
+    """Yield the network that `FILE.py:NAME` or `package.module:NAME` builds from these arguments.
 
-    Raises `InputError`, with the user's own line, if importing or calling it fails.
+    Run the network once inside the block. If `forward` imports one of the project's modules, it
+    then fails, where later it could silently get another module of the same name.
+
+    Raises `InputError`, with the user's own line, if importing or calling the code fails.
     """
-    source, _, name = (part.strip() for part in reference.rpartition(":"))
-    is_file = source.lower().endswith(".py")
-    if not (_is_dotted_name(name) and (is_file or _is_dotted_name(source))):
-        raise InputError(f"--model takes FILE.py:NAME or package.module:NAME, not {reference!r}")
-    with _undisturbed(source):
-        project, module = _import_file(source) if is_file else _import_module(source)
-        made: object = module
-        for part in name.split("."):
-            made = getattr(made, part, None)
-        if not callable(made):
-            raise InputError(f"{source} defines no class or function named {name}")
-        if arguments or not isinstance(made, nn.Module):
-            try:
-                with project.lending_names():
-                    made = made(**arguments)
-            except MemoryError:
-                raise
-            except (Exception, SystemExit) as error:
-                raise InputError(
-                    f"calling {name} failed (--model-arg KEY=VALUE sets arguments): "
-                    + describe(error)
-                ) from error
-    if not isinstance(made, nn.Module):
-        raise InputError(f"{name} returned {type(made).__name__}, not a torch.nn.Module")
-    return made
+    location, _, name = (part.strip() for part in reference.rpartition(":"))
+    if location.lower().endswith(".py") and _is_dotted_name(name):
+        require_file(Path(location).expanduser())
+        file = Path(location).expanduser().resolve()
+        search_paths = _search_paths(file)
+    elif _is_dotted_name(location) and _is_dotted_name(name):
+        file = None
+        search_paths = [[Path.cwd().resolve(), Path.cwd().resolve() / "src"]]
+    else:
+        raise InputError(
+            f"{option('model')} takes FILE.py:NAME or package.module:NAME, not {reference!r}"
+        )
+
+    errors: list[BaseException] = []
+    with _import_lock:
+        for folders in search_paths:
+            with _settings_restored(location), _project_on_path(folders) as clashing:
+                try:
+                    code = _import_file(file, folders[0]) if file else import_module(location)
+                except MemoryError:
+                    raise
+                except (Exception, SystemExit) as error:
+                    errors.append(error)
+                    continue
+                module = _build(code, location, name, arguments)
+            with _replaced_modules(dict.fromkeys(clashing)):
+                yield module
+            return
+    raise _import_error(location, errors, search_paths[0]) from errors[0]
 
 
-def describe(error: BaseException) -> str:
+def describe_error(error: BaseException) -> str:
     """An exception from the user's code, and the last line of theirs that it passed through."""
     text = f"{type(error).__name__}: {str(error).strip()}"
-    text = re.sub(rf"{PACKAGE_PREFIX}\d+\.", "", text)
     packages, own_package = Path(torch.__file__).parents[1], Path(__file__).parents[1]
     libraries = (f"{packages}{os.sep}", f"{own_package}{os.sep}", sysconfig.get_path("stdlib"))
-    for frame in reversed(traceback.extract_tb(error.__traceback__)):
-        if frame.line and not frame.filename.startswith(libraries):
-            return f"{text} ({Path(frame.filename).name}, line {frame.lineno}: {frame.line})"
+    for call in reversed(traceback.extract_tb(error.__traceback__)):
+        if call.line and not call.filename.startswith(libraries):
+            return f"{text} ({Path(call.filename).name}, line {call.lineno}: {call.line})"
     return text
 
 
@@ -67,68 +91,226 @@ def _is_dotted_name(text: str) -> bool:
     return all(part.isidentifier() for part in text.split("."))
 
 
-def _import_module(name: str) -> tuple[Project, ModuleType]:
-    project = Project(Path.cwd(), [Path.cwd() / "src"])
+def _search_paths(file: Path) -> list[list[Path]]:
+    """The folders to put on `sys.path`, for each place where the author may have started Python.
+
+    Those places run from the file's own folder up to the current one, or to the parent of the
+    file's package. The likeliest comes first, and each brings the places above it.
+    """
+    here = Path.cwd().resolve()
+    parents = list(file.parents)
+    outside_package = next(f for f in parents if f == here or not (f / "__init__.py").exists())
+    highest = here if here in parents else outside_package
+    if (highest / "__init__.py").exists():
+        highest = highest.parent
+    places = parents[: parents.index(highest) + 1]
+    roots = list(dict.fromkeys([outside_package, *reversed(places)]))
+    if _has_relative_import(file):  # so its folder is a package, even without an __init__.py
+        roots.sort(key=lambda root: root == file.parent)
+    return [places[places.index(root) :] for root in roots]
+
+
+def _has_relative_import(file: Path) -> bool:
+    return bool(re.search(rb"^\s*from\s+\.", file.read_bytes(), re.MULTILINE))
+
+
+def _import_file(file: Path, root: Path) -> ModuleType:
+    """Import a file under the name that it has when Python starts in `root`."""
+    parts = file.relative_to(root).with_suffix("").parts
+    has_no_name = "." in file.stem or file.stem in (*RESERVED_NAMES, "__init__")
+    if root == file.parent and (has_no_name or _has_relative_import(file)):
+        sys.modules[FOLDER_PACKAGE] = _package(FOLDER_PACKAGE, [root])
+        name = f"{FOLDER_PACKAGE}.{file.stem.replace('.', '_')}"
+        spec = importlib.util.spec_from_file_location(name, file)
+        if spec and spec.loader:
+            sys.modules[name] = importlib.util.module_from_spec(spec)
+            spec.loader.exec_module(sys.modules[name])
+    else:
+        name = ".".join(parts).removesuffix(".__init__")
+    code = import_module(name)
+    if _locations(code.__spec__) not in ([file], [file.parent]):
+        raise ImportError(f"the name {name} belongs to {code}")
+    return code
+
+
+def _package(name: str, folders: Iterable[Path]) -> ModuleType:
+    """A package without an `__init__.py`, whose modules are the files in these folders."""
+    spec = ModuleSpec(name, None, is_package=True)
+    spec.submodule_search_locations = [str(folder) for folder in folders]
+    return importlib.util.module_from_spec(spec)
+
+
+def _build(
+    code: ModuleType, location: str, name: str, arguments: Mapping[str, object]
+) -> nn.Module:
+    """Call the class or function of this name. A ready-made network is taken as it is."""
+    found: object = code
+    for part in name.split("."):
+        found = getattr(found, part, None)
+    if not callable(found):
+        raise InputError(f"{location} defines no class or function named {name}")
+    if isinstance(found, nn.Module) and not arguments:
+        return found
     try:
-        with project.lending_names():
-            return project, project.import_module(name)
+        module = found(**arguments)
     except MemoryError:
         raise
     except (Exception, SystemExit) as error:
-        raise _import_failure(name, [error]) from error
+        raise InputError(
+            f"calling {name} failed ({model_args_option()} sets its arguments): "
+            + describe_error(error)
+        ) from error
+    if not isinstance(module, nn.Module):
+        raise InputError(f"{name} returned {type(module).__name__}, not a torch.nn.Module")
+    return module
 
 
-def _import_file(source: str) -> tuple[Project, ModuleType]:
-    """Import it from each folder that its author may have started Python in, until one works."""
-    require_file(Path(source).expanduser())
-    file = Path(source).expanduser().resolve()
-    homes = _homes(file)
-    errors: list[BaseException] = []
-    for home in homes:
-        project = Project(home, [other for other in homes if other != home])
-        try:
-            with project.lending_names():
-                return project, project.import_file(file)
-        except MemoryError:
-            raise
-        except (Exception, SystemExit) as error:
-            errors.append(error)
-    raise _import_failure(source, errors) from errors[0]
-
-
-def _homes(file: Path) -> list[Path]:
-    """The folders from the file's own up to its package's parent or ours, the likeliest first."""
-    here = Path.cwd().resolve()
-    folders = list(file.parents)
-    outside_package = next(
-        folder for folder in folders if folder == here or not (folder / "__init__.py").exists()
-    )
-    highest = here if here in folders else outside_package
-    if (highest / "__init__.py").exists():
-        highest = highest.parent
-    reachable = folders[: folders.index(highest) + 1]
-    homes = dict.fromkeys([outside_package, *reversed(reachable)])
-    return [home for home in homes if "." not in "".join(file.parent.relative_to(home).parts)]
-
-
-def _import_failure(source: str, errors: list[BaseException]) -> InputError:
-    telling = [error for error in errors if not isinstance(error, OutsidePackage)] or errors
-    causes = "; or, from another folder, ".join(dict.fromkeys(map(describe, telling)))
-    advice = ""
-    if any(isinstance(error, ImportError) for error in telling):
-        advice = ". Run from the project's root, with the packages that it needs installed."
-    return InputError(f"importing {source} failed: {causes}{advice}")
+def _import_error(location: str, errors: list[BaseException], folders: list[Path]) -> InputError:
+    causes = "; or, from another folder, ".join(dict.fromkeys(map(describe_error, errors)))
+    message = f"importing {location} failed: {causes}."
+    if any(isinstance(error, ImportError) for error in errors):
+        message += " Run from the project's root, with the packages that it needs installed."
+    reserved = sorted(_top_level_specs(folders).keys() & RESERVED_NAMES)
+    if mentioned := [name for name in reserved if f"'{name}" in causes]:
+        message += (
+            f" The name {listed(mentioned)} belongs to a library, so the project's own module of "
+            "that name cannot be imported. If the network needs that module, rename it."
+        )
+    return InputError(message)
 
 
 @contextmanager
-def _undisturbed(source: str) -> Iterator[None]:
-    """Hide our command line from the user's code, and our output and settings too."""
-    importlib.invalidate_caches()
+def _settings_restored(location: str) -> Iterator[None]:
+    """Hide our command line from the user's code, and undo its changes to global settings."""
     argv, dtype = sys.argv, torch.get_default_dtype()
-    sys.argv = [source]
+    sys.argv = [location]
     try:
         with chdir("."), redirect_stdout(sys.stderr), torch.enable_grad():
             yield
     finally:
         sys.argv = argv
         torch.set_default_dtype(dtype)
+
+
+# Keeping the project's modules apart from everyone else's
+
+
+@contextmanager
+def _project_on_path(folders: list[Path]) -> Iterator[Collection[str]]:
+    """Put the folders first on `sys.path`, and afterwards forget what was imported from them.
+
+    Yields the project's names that mean another module to the rest of the process, such as the
+    caller's own `utils`. Inside the block they mean the project's.
+    """
+    importlib.invalidate_caches()
+    specs = _top_level_specs(folders)
+    clashing = [name for name in specs.keys() - RESERVED_NAMES if _clashes(specs[name])]
+    # Python would prefer any other module of the name to a folder that has no __init__.py.
+    replacements: dict[str, ModuleType | None] = {
+        name: _package(name, _locations(specs[name])) for name in clashing if not specs[name].origin
+    }
+    for name in (specs.keys() & RESERVED_NAMES) - sys.modules.keys():
+        if not importlib.util.find_spec(name):
+            replacements[name] = None  # or PyTorch would take a `triton/` folder for the library
+        elif specs[name].origin:
+            import_module(name)
+
+    with _replaced_modules(replacements, hidden=[*clashing, FOLDER_PACKAGE]):
+        path, loaded = sys.path, sys.modules.keys() - replacements.keys()
+        sys.path = [*map(str, folders), *path]
+        try:
+            yield clashing
+        finally:
+            sys.path = path
+            for name in {key.split(".")[0] for key in sys.modules.keys() - loaded} - loaded:
+                _forget_if_from_project(name, folders)
+
+
+def _top_level_specs(folders: list[Path]) -> dict[str, ModuleSpec]:
+    """The modules and packages that these folders offer to an `import`, by name."""
+    entries = [entry for folder in folders for entry in folder.glob("*")]
+    names = {entry.stem for entry in entries if entry.suffix == ".py" or entry.is_dir()}
+    path = [str(folder) for folder in folders]
+    specs = [PathFinder.find_spec(name, path) for name in names if name.isidentifier()]
+    return {spec.name: spec for spec in specs if spec}
+
+
+def _clashes(own: ModuleSpec) -> bool:
+    """Whether the name of one of the project's modules already means a different module."""
+    others = [getattr(module, "__spec__", None) for module in _loaded([own.name]).values()]
+    if not others:
+        if not (importable := importlib.util.find_spec(own.name)):
+            return False
+        others = [importable]
+    ours = _locations(own)
+    theirs = [location for spec in others for location in _locations(spec)]
+    if theirs and all(_is_inside(location, ours) for location in theirs):
+        return False
+    if own.origin:
+        return True
+    # A plain folder, such as `wandb/`, does not replace an installed library or count without code.
+    return not any(map(_is_installed, theirs)) and any(any(f.rglob("*.py")) for f in ours)
+
+
+def _forget_if_from_project(name: str, folders: list[Path]) -> None:
+    """Take a new top-level module and its submodules out of `sys.modules`, if not a library."""
+    modules = _loaded([name])
+    outermost = modules[min(modules)]  # a package that failed to import leaves only submodules
+    locations = _locations(getattr(outermost, "__spec__", None))
+    if not locations or any(map(_is_installed, locations)):
+        return
+    _unload([name])
+    # The project may have added to `sys.path` itself, so its code can lie outside its folders.
+    is_outside = not _is_inside(locations[0], folders)
+    if is_outside and _locations(importlib.util.find_spec(name)) == locations:
+        sys.modules.update(modules)
+        return
+    for module in filter(None, modules.values()):
+        vars(module).setdefault("print", _print_to_stderr)
+
+
+def _print_to_stderr(*values: object, file: Any = None, **options: Any) -> None:
+    """The `print` that a project's `forward` calls, since stdout may be carrying JSON."""
+    print(*values, file=file or sys.stderr, **options)
+
+
+@contextmanager
+def _replaced_modules(
+    replacements: Mapping[str, ModuleType | None], hidden: Collection[str] = ()
+) -> Iterator[None]:
+    """For the block, replace or hide these top-level modules. None makes an import fail."""
+    names = {*replacements, *hidden}
+    originals = _unload(names)
+    sys.modules.update(replacements)  # type: ignore[arg-type]
+    try:
+        yield
+    finally:
+        _unload(names)
+        sys.modules.update(originals)
+
+
+def _loaded(names: Collection[str]) -> dict[str, ModuleType]:
+    """The entries of `sys.modules` for these top-level modules and their submodules."""
+    return {key: value for key, value in sys.modules.copy().items() if key.split(".")[0] in names}
+
+
+def _unload(names: Collection[str]) -> dict[str, ModuleType]:
+    return {key: sys.modules.pop(key) for key in _loaded(names)}
+
+
+def _locations(spec: ModuleSpec | None) -> list[Path]:
+    """A package's folders, or a module's file. A built-in module has neither."""
+    if not spec:
+        return []
+    files = [spec.origin] if spec.origin and spec.has_location else []
+    return [Path(place).resolve() for place in spec.submodule_search_locations or files]
+
+
+def _is_inside(location: Path, folders: list[Path]) -> bool:
+    return any(map(location.is_relative_to, folders))
+
+
+def _is_installed(location: Path) -> bool:
+    """Whether a module comes with Python or from a package manager."""
+    in_standard_library = location.is_relative_to(Path(sysconfig.get_path("stdlib")).resolve())
+    return in_standard_library or not {"site-packages", "dist-packages"}.isdisjoint(location.parts)

@@ -1,4 +1,4 @@
-"""Dialects by name or from a TOML file, class names, and the way back from a spec to TOML."""
+"""Reading a dialect by its name or from a TOML file, and writing a spec as such a file."""
 
 import difflib
 import json
@@ -26,16 +26,17 @@ BY_CHANNEL = ("mean", "std", "pad_value")
 DEEP_KEY = re.compile(rf"^[^#=,.\n]+(\.[^#=,.\n]+){{{DEEPEST}}}", re.MULTILINE)
 
 
-class Conventions(NamedTuple):
-    """What a dialect's name or file says: the rules, and perhaps the classes and input size."""
+class DialectFile(NamedTuple):
+    """A dialect, with what its file or its built-in entry also says about the network."""
 
     dialect: Dialect
     names: tuple[str, ...] | None = None
     imgsz: Size | None = None
     grid: Size | None = None  # columns and rows, which the network's output must then fit
+    states_boxes: bool = False  # whether `boxes` was written, as against left at its default
 
     def class_names(self, given: Names | None) -> tuple[str, ...] | None:
-        """Names from a list, a file, or "voc" in the dialect's own order; else the dialect's."""
+        """The given names, or else the file's. "voc" means VOC's classes in the file's order."""
         if given is None:
             return self.names
         if isinstance(given, str) and given == "voc":
@@ -43,11 +44,11 @@ class Conventions(NamedTuple):
         return read_names(given)
 
 
-KEY_TYPES = get_type_hints(Dialect) | get_type_hints(Conventions)
-del KEY_TYPES["dialect"]
+KEY_TYPES = get_type_hints(Dialect) | get_type_hints(DialectFile)
+del KEY_TYPES["dialect"], KEY_TYPES["states_boxes"]
 
 
-def read_dialect(source: StrPath) -> Conventions:
+def read_dialect(source: StrPath) -> DialectFile:
     """Look up a built-in dialect, or read a file, whose keys override its `base` if it has one."""
     if isinstance(source, str) and source in BUILT_IN:
         return _parse({"name": source} | BUILT_IN[source])
@@ -75,16 +76,16 @@ def read_dialect(source: StrPath) -> Conventions:
         raise InputError(f"{path}: {error}") from error
 
 
-def _parse(written: dict[str, Any]) -> Conventions:
+def _parse(written: dict[str, Any]) -> DialectFile:
     fields = {key: _convert(key, value) for key, value in written.items()}
-    beside = {key: fields.pop(key) for key in Conventions._fields if key in fields}
+    beside = {key: fields.pop(key) for key in DialectFile._fields if key in fields}
     if "names" in beside:
         check_names(beside["names"])
-    return Conventions(Dialect(**fields), **beside)
+    return DialectFile(Dialect(**fields), **beside, states_boxes="boxes" in fields)
 
 
 def _convert(key: str, value: object) -> Any:
-    """A file's value as the type that its key has."""
+    """Convert a value from a file to its key's type. Raises `InputError` that names the key."""
     if key not in KEY_TYPES:
         guess = difflib.get_close_matches(key, KEY_TYPES, n=1)
         hint = f"did you mean `{guess[0]}`?" if guess else f"the keys are {', '.join(KEY_TYPES)}."
@@ -111,7 +112,7 @@ def choices(key: str) -> tuple[str, ...]:
 
 
 def to_toml(spec: Spec, untested: Collection[str] = ()) -> str:
-    """A dialect file that says all that the spec does, as changes to the nearest built-in.
+    """The text of a dialect file for this spec, written as changes to the nearest built-in.
 
     The keys in `untested` are always written, with a comment that says so.
     """

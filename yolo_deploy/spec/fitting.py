@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 from msgspec import structs
 
-from yolo_deploy.errors import InputError, listed
-from yolo_deploy.spec.dialects import Conventions
+from yolo_deploy.errors import InputError, listed, option
+from yolo_deploy.spec.dialects import DialectFile
 from yolo_deploy.spec.spec import Dialect, Size, Spec
 
 PAPER_GRID = 7
@@ -15,12 +15,17 @@ BOX_COUNTS = (2, 1, 3, 4, 5)  # the likeliest first
 USUAL_CLASS_COUNTS = (20, 80)  # of VOC and COCO
 
 
-class Reading(NamedTuple):
+class GridShape(NamedTuple):
     """One way to cut a flat output into cells, boxes and classes."""
 
     grid: Size
     boxes: int
     classes: int
+
+    @property
+    def cells(self) -> int:
+        """Cells in the grid."""
+        return self.grid.width * self.grid.height
 
     def __str__(self) -> str:
         side = self.grid.width if self.grid.width == self.grid.height else self.grid
@@ -51,12 +56,12 @@ def fit(
         raise InputError(
             f"{output} does not fit a {f'{grid} ' if grid else ''}grid of {depth} values a cell "
             f"(5 for each of {dialect.boxes} boxes, and {len(names)} classes). Give the right "
-            "classes with --names, or set `boxes` or `grid` in a dialect file."
+            f"classes with {option('names')}, or set `boxes` or `grid` in a dialect file."
         )
-    said = dialect.channels_first
-    if said is None and len(shape) == 1:
-        said = False
-    readings = [(found, first) for found, first in readings if said in (None, first)]
+    stated = dialect.channels_first
+    if stated is None and len(shape) == 1:
+        stated = False
+    readings = [(found, first) for found, first in readings if stated in (None, first)]
     if not readings:
         raise InputError(f"{output} contradicts the dialect's `channels_first`")
     if len({first for _, first in readings}) > 1:
@@ -76,45 +81,43 @@ def fit(
     )
 
 
-def read_width(width: int, size: Size, known: Conventions, *, boxes_stated: bool) -> Reading:
-    """Cut a flat output of this width, for a network that may be a fork with another S, B or C.
+def infer_grid_shape(width: int, size: Size, known: DialectFile) -> GridShape:
+    """S, B and C for a flat output of this width, from a network that may be a fork.
 
-    Class names settle it. Without them, the dialect's own S and B are taken if they leave 20 or 80
+    Class names decide it. Without them, the dialect's own S and B are taken if they leave 20 or 80
     classes, or too few to hide another box or a finer grid. Raises `InputError` otherwise.
     """
-    own_boxes = known.dialect.boxes
-    counts = [cells for cells in range(9, width + 1) if width % cells == 0]  # from 3x3 up
-    grids = [grid for cells in counts for grid in likely_grids(cells, size)]
-    own_grid = known.grid or Size(PAPER_GRID, PAPER_GRID)
-    readings = [
-        Reading(grid, boxes, width // math.prod(grid) - 5 * boxes)
-        for grid in dict.fromkeys([own_grid, *([] if known.grid else grids)])
-        for boxes in dict.fromkeys([own_boxes, *([] if boxes_stated else BOX_COUNTS)])
-        if width % math.prod(grid) == 0 and width // math.prod(grid) > 5 * boxes
-    ]
-    own = Reading(own_grid, own_boxes, width // math.prod(own_grid) - 5 * own_boxes)
+
+    def shape_of(grid: Size, boxes: int) -> GridShape:
+        return GridShape(grid, boxes, width // math.prod(grid) - 5 * boxes)
+
+    own = shape_of(known.grid or Size(PAPER_GRID, PAPER_GRID), known.dialect.boxes)
+    grids = [own.grid]
+    if not known.grid:
+        cell_counts = [cells for cells in range(9, width + 1) if width % cells == 0]  # from 3x3 up
+        grids += [grid for cells in cell_counts for grid in likely_grids(cells, size)]
+    box_counts = [own.boxes] if known.states_boxes else [own.boxes, *BOX_COUNTS]
+    shapes = dict.fromkeys(shape_of(grid, boxes) for grid in grids for boxes in box_counts)
+    possible = [each for each in shapes if width % each.cells == 0 and each.classes > 0]
+
     if known.names:
-        named = [each for each in readings if each.classes == len(known.names)]
-        # `fit` explains names that leave no reading, or several.
+        named = [each for each in possible if each.classes == len(known.names)]
+        # If the names leave no shape, or several, `fit` gives the error.
         return named[0] if len(named) == 1 else own
-    rivals = [
-        each
-        for each in readings
-        if each != own and each.boxes >= own.boxes and math.prod(each.grid) >= math.prod(own.grid)
-    ]
-    if own in readings and (own.classes in USUAL_CLASS_COUNTS or not rivals):
+    larger = [each for each in possible if each.boxes >= own.boxes and each.cells >= own.cells]
+    if own in possible and (own.classes in USUAL_CLASS_COUNTS or larger == [own]):
         return own
-    readings.sort(key=lambda each: each.classes not in USUAL_CLASS_COUNTS)
-    such_as = f" They could be {listed([str(each) for each in readings], 4)}." if readings else ""
+    possible.sort(key=lambda each: each.classes not in USUAL_CLASS_COUNTS)
+    such_as = f" They could be {listed([str(each) for each in possible], 4)}." if possible else ""
     raise InputError(
         f"the network's {width} outputs do not show its grid (S), its boxes in a cell (B) and its "
-        f"number of classes (C).{such_as} Give the classes with --names FILE or --names voc "
-        "(`names` in Python), or set `grid` and `boxes` in a dialect file."
+        f"number of classes (C).{such_as} Give the classes with {option('names', 'FILE')} or "
+        f"{option('names', 'voc')}, or set `grid` and `boxes` in a dialect file."
     )
 
 
 def likely_grids(cells: int, size: Size) -> list[Size]:
-    """The grids of this many cells that are square, or that one stride makes of this input."""
+    """The grids of this many cells that are square, or that have the input's proportions."""
 
     def one_stride(columns: int, rows: int) -> bool:
         # Padding and rounding leave each side less than a cell from pixels / stride.
@@ -127,6 +130,7 @@ def likely_grids(cells: int, size: Size) -> list[Size]:
 
 
 def _shapes(grid: Size, depth: int, *, channels_first: bool) -> list[tuple[int, ...]]:
+    """The shapes in which a network may return this grid for one image."""
     columns, rows = grid
     cells = columns * rows
     if channels_first:

@@ -1,10 +1,10 @@
-"""What users say about a checkpoint."""
+"""The options that say which network a checkpoint belongs to, and how to read its output."""
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TypedDict
 
-from yolo_deploy.errors import InputError
+from yolo_deploy.errors import InputError, option
 from yolo_deploy.files import StrPath
 from yolo_deploy.spec.names import Names
 from yolo_deploy.spec.spec import Size
@@ -15,7 +15,7 @@ ImageSize = int | str | tuple[int, int]  # 448, "640x480", or (width, height)
 
 
 class CheckpointOptions(TypedDict, total=False):
-    """Each is the flag of the same name, which docs/checkpoints.md describes."""
+    """docs/checkpoints.md describes each option, under the name of its flag."""
 
     model: str | None  # FILE.py:NAME or package.module:NAME
     model_args: Mapping[str, object] | None
@@ -35,4 +35,9 @@ def given_size(options: CheckpointOptions) -> Size | None:
     try:
         return Size.parse("x".join(map(str, imgsz)) if isinstance(imgsz, tuple | list) else imgsz)
     except InputError as error:
-        raise InputError(f"--imgsz: {error}") from error
+        raise InputError(f"{option('imgsz')}: {error}") from error
+
+
+def model_args_option() -> str:
+    """`model_args` for a message. Its flag is `--model-arg`, since each use sets one argument."""
+    return option("model_args").replace("--model-args", "--model-arg")

@@ -24,7 +24,7 @@ Groups = tuple[tuple[str, ...], ...]
 
 
 class Size(NamedTuple):
-    """Pixels of an image, or cells of a grid."""
+    """The width and height of an image in pixels, or of a grid in cells."""
 
     width: int
     height: int
@@ -149,7 +149,7 @@ class Dialect(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
 
 
 class Spec(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
-    """A dialect, fitted to one network."""
+    """A dialect together with one network's classes, grid and input size."""
 
     dialect: Dialect
     names: tuple[str, ...]

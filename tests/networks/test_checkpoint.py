@@ -22,12 +22,12 @@ OPTIONS = swatches.OPTIONS | {"model": f"{swatches.__file__}:Swatches"}
     ("options", "message"),
     [
         ({"model": None}, "no known architecture"),
-        ({"dialect": None}, "needs --dialect"),
+        ({"dialect": None}, "needs `dialect`"),
         ({"model": "net.py"}, "FILE.py:NAME"),
         ({"model": f"{swatches.__file__}:Missing"}, "no class or function named Missing"),
         ({"model_args": {"colour": 1}}, "colour"),
-        ({"names": "voc"}, "--names"),
-        ({"imgsz": 4}, "--imgsz"),
+        ({"names": "voc"}, "`names`"),
+        ({"imgsz": 4}, "`imgsz`"),
     ],
 )
 def test_wrong_options_say_what_to_change(swatch_checkpoint, options, message):
@@ -35,11 +35,15 @@ def test_wrong_options_say_what_to_change(swatch_checkpoint, options, message):
         yolo_deploy.load(swatch_checkpoint[0], **OPTIONS | options)
 
 
+def test_a_command_names_the_flag_of_model_args(cli, swatch_checkpoint):
+    cli("inspect", *swatch_checkpoint, "--model-arg", "colour=1", fails="(--model-arg sets its")
+
+
 def test_a_suffix_may_be_in_capitals(tmp_path):
     pytest.importorskip("timm")
     capitals = shutil.copyfile(yolo_deploy.BUNDLED, tmp_path / "M.SAFETENSORS")
     assert open_checkpoint(capitals, {}).spec == open_checkpoint(yolo_deploy.BUNDLED, {}).spec
-    with pytest.raises(YoloDeployError, match="need --cfg"):
+    with pytest.raises(YoloDeployError, match="need `cfg"):
         open_checkpoint(capitals.rename(tmp_path / "M.WEIGHTS"), {})
 
 

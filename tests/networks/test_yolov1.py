@@ -85,7 +85,7 @@ def test_a_known_architecture_is_recognised_and_computes_the_same(tmp_path, proj
     assert (expected[0] - expected[1]).abs().max() > 1e-4
     assert (ours.spec.dialect.name, ours.assumed, ours.spec.grid) == (project.__name__, True, 7)
     assert ours.spec.names == (VOC_NAMES if expected.shape[1] == 1470 else ("0", "1", "2"))
-    with pytest.raises(YoloDeployError, match="--imgsz"):
+    with pytest.raises(YoloDeployError, match="`imgsz`"):
         open_checkpoint(path, {})
     path.unlink()
 
@@ -98,7 +98,7 @@ def test_a_known_architecture_in_a_wrapper_with_one_channel_and_an_oblong_input(
     torch.save({"student": other, "teacher": state}, path := tmp_path / "last.ckpt")
     with pytest.raises(YoloDeployError, match=r"student\.model, teacher\.model\. Choose"):
         open_checkpoint(path, {"imgsz": "256x64"})
-    with pytest.raises(YoloDeployError, match=r"fcs\.9\.bias.*--model"):
+    with pytest.raises(YoloDeployError, match=r"fcs\.9\.bias.*`model`"):
         open_checkpoint(path, {"imgsz": "256x64", "weights_key": "student"})
     ours = open_checkpoint(path, {"imgsz": "256x64", "weights_key": "teacher"})
     image = torch.rand(1, 1, 64, 256)
@@ -158,7 +158,7 @@ def test_a_fork_with_three_boxes_is_asked_about(fork, tmp_path):
     path = fork(7, 3, 20)
     (silent := tmp_path / "silent.toml").write_text('base = "aladdinpersson"')
     for options in ({}, {"dialect": "aladdinpersson"}, {"dialect": silent}):
-        with pytest.raises(YoloDeployError, match=r"S=7, B=3, C=20.*S=7, B=2, C=25.*--names"):
+        with pytest.raises(YoloDeployError, match=r"S=7, B=3, C=20.*S=7, B=2, C=25.*`names="):
             open_checkpoint(path, options)
     spec = open_checkpoint(path, {"names": "voc"}).spec
     assert (spec.dialect.boxes, spec.names) == (3, VOC_NAMES)
