@@ -1,4 +1,8 @@
-"""How many CPU cores this process may use."""
+"""How many CPU cores this process may use.
+
+The standard library knows nothing of cgroup quotas. joblib's `cpu_count` reads only the root of the
+cgroup mount, so it misses the quota of a systemd unit or of a parent group.
+"""
 
 import math
 import os
@@ -34,7 +38,10 @@ def cgroup_quotas(root: Path = Path("/")) -> Iterator[int]:
 
 
 def _cgroup_folders(root: Path) -> Iterator[Path]:
-    """A parent's quota binds too. In a container, the mount itself is the process's cgroup."""
+    """The folder of each cgroup that holds this process, up to the root of the mount.
+
+    A parent's quota binds too, and in a container the root itself is the process's cgroup.
+    """
     with suppress(OSError):
         for line in (root / "proc/self/cgroup").read_text().splitlines():
             _, controllers, name = line.split(":", 2)

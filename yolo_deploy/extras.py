@@ -36,10 +36,10 @@ DISTRIBUTIONS = (
 
 
 def silence_telemetry() -> None:
-    """ONNX Runtime and OpenVINO report usage unless this comes before their first import."""
+    """Stop ONNX Runtime, OpenVINO and the Hub from reporting usage, if not yet imported."""
     os.environ["ORT_DISABLE_TELEMETRY"] = "1"
     os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
-    # OpenVINO takes a stub when this import fails.
+    # OpenVINO falls back to a stub that sends nothing, if it cannot import this package.
     sys.modules.setdefault("openvino_telemetry", None)  # type: ignore[arg-type]
 
 

@@ -1,9 +1,10 @@
-"""Every runtime on every device. A new runtime is a file with a `Backend`, and a row here.
+"""Every runtime on every device.
 
+A new runtime is a file with a `Backend`, a row in `TABLE` and a case in `_import_backend`.
 Nothing heavy is imported until a row is asked for its backend, so the help can read the table.
 """
 
-import importlib
+from pathlib import Path
 from typing import TYPE_CHECKING, Literal, NamedTuple, get_args
 
 from yolo_deploy.backends import driver
@@ -24,27 +25,25 @@ class Row(NamedTuple):
     device: Literal["cpu", "cuda"]
     package: str  # what must be installed
     extra: str  # the extra that installs it
-    backend_name: str  # `module.Class`, in this package
 
     @property
     def where(self) -> str:
-        """Its name in an artifact's records."""
+        """The row's name in an artifact's records, such as `openvino on cpu`."""
         return f"{self.runtime} on {self.device}"
 
     def backend(self) -> type["Backend"]:
-        """The class that runs it. Raises `RuntimeFailure` unless it is installed."""
+        """The row's `Backend` class. Raises `RuntimeFailure` unless its package is installed."""
         require(self.package, self.extra)
-        module, name = self.backend_name.split(".")
-        backend: type[Backend] = getattr(importlib.import_module(f"{__package__}.{module}"), name)
+        backend = _import_backend(self)
         backend.check_installed()
         return backend
 
     def precisions(self, stored: str) -> tuple[str, ...]:
-        """What it can run a model of this stored precision in, on this machine. `stored` leads."""
+        """The precisions that a model can run in on this machine. The stored one comes first."""
         return self.backend().precisions(stored)
 
     def missing(self) -> str | None:
-        """The package or the GPU that it lacks here, in words, or None if it has both.
+        """A message that names the missing package or GPU, or None if this machine has both.
 
         A package that is there but fails to import is not missing: using it is an error.
         """
@@ -58,13 +57,8 @@ class Row(NamedTuple):
         return None
 
     def probe(self) -> str:
-        """Try it, and return its version. Raises `RuntimeFailure` with the reason if it fails."""
+        """Start the runtime and return its version, or raise `RuntimeFailure` with the reason."""
         return self.backend().probe(self.package)
-
-
-def _engine_row(builder: Builder) -> Row:
-    extra = EXTRA_OF[builder]
-    return Row("tensorrt", FileKind.ENGINE, "cuda", builder, extra, "tensor_rt.TensorRTBackend")
 
 
 BUILDERS: tuple[Builder, ...] = get_args(Builder)  # each runs only the engines that it built
@@ -72,12 +66,12 @@ ONNX, CHECKPOINT = FileKind.ONNX, FileKind.CHECKPOINT
 
 # For each kind of file, the default comes first.
 TABLE = (
-    *map(_engine_row, BUILDERS),
-    Row("onnxruntime", ONNX, "cuda", "onnxruntime", "gpu", "onnx_cuda.OnnxRuntimeCudaBackend"),
-    Row("onnxruntime", ONNX, "cpu", "onnxruntime", "cpu", "onnx_runtime.OnnxRuntimeBackend"),
-    Row("openvino", ONNX, "cpu", "openvino", "openvino", "open_vino.OpenVinoBackend"),
-    Row("torch", CHECKPOINT, "cuda", "torch", "export", "torch_cuda.TorchCudaBackend"),
-    Row("torch", CHECKPOINT, "cpu", "torch", "export", "pytorch.TorchBackend"),
+    *(Row("tensorrt", FileKind.ENGINE, "cuda", name, EXTRA_OF[name]) for name in BUILDERS),
+    Row("onnxruntime", ONNX, "cuda", "onnxruntime", "gpu"),
+    Row("onnxruntime", ONNX, "cpu", "onnxruntime", "cpu"),
+    Row("openvino", ONNX, "cpu", "openvino", "openvino"),
+    Row("torch", CHECKPOINT, "cuda", "torch", "export"),
+    Row("torch", CHECKPOINT, "cpu", "torch", "export"),
 )
 RUNTIMES = tuple(sorted({row.runtime for row in TABLE}))
 
@@ -104,6 +98,11 @@ def usable(kind: FileKind, metadata: Metadata) -> list[Row]:
     return [row for row in rows if row.where not in metadata.failed_in and not row.missing()]
 
 
+def runs(runtime: str, path: Path) -> bool:
+    """Whether a runtime takes this kind of file."""
+    return any(row.runtime == runtime and row.kind is FileKind.of(path) for row in TABLE)
+
+
 def what_each_runs() -> str:
     """For messages: `openvino runs an .onnx file on cpu; ...`."""
     sentences = []
@@ -112,3 +111,33 @@ def what_each_runs() -> str:
         devices = " or ".join(sorted({row.device for row in rows}))
         sentences.append(f"{runtime} runs {rows[0].kind.value} on {devices}")
     return "; ".join(sentences)
+
+
+def _import_backend(row: Row) -> type["Backend"]:
+    """Each import is spelt out, so that mypy checks it and PyInstaller finds it."""
+    match row.runtime, row.device:
+        case "tensorrt", "cuda":
+            from yolo_deploy.backends.tensor_rt import TensorRTBackend
+
+            return TensorRTBackend
+        case "onnxruntime", "cuda":
+            from yolo_deploy.backends.onnx_cuda import OnnxRuntimeCudaBackend
+
+            return OnnxRuntimeCudaBackend
+        case "onnxruntime", "cpu":
+            from yolo_deploy.backends.onnx_runtime import OnnxRuntimeBackend
+
+            return OnnxRuntimeBackend
+        case "openvino", "cpu":
+            from yolo_deploy.backends.open_vino import OpenVinoBackend
+
+            return OpenVinoBackend
+        case "torch", "cuda":
+            from yolo_deploy.backends.torch_cuda import TorchCudaBackend
+
+            return TorchCudaBackend
+        case "torch", "cpu":
+            from yolo_deploy.backends.pytorch import TorchBackend
+
+            return TorchBackend
+    raise AssertionError(f"no backend for {row.where}")
