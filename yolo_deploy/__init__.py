@@ -1,6 +1,12 @@
-"""YOLOv1 from a PyTorch checkpoint to ONNX and TensorRT, behind one Runner."""
+"""YOLOv1 from a PyTorch checkpoint to ONNX and TensorRT, behind one Runner.
 
-import importlib
+    with yolo_deploy.load("model.onnx") as runner:
+        print(runner.predict("street.jpg"))
+
+`load` opens a model as a `Runner`, whose calls return `Detections`. `frames` reads a video or a
+camera, and `export` makes the `.onnx` and `.engine` files.
+"""
+
 from typing import TYPE_CHECKING
 
 from yolo_deploy.errors import InputError, RuntimeFailure, YoloDeployError
@@ -30,27 +36,58 @@ if TYPE_CHECKING:
     from yolo_deploy.images.detections import Detections
     from yolo_deploy.images.find import find_files
     from yolo_deploy.images.read import read_picture
-    from yolo_deploy.runner.loading import load
+    from yolo_deploy.runner.load import load
     from yolo_deploy.runner.runner import Runner
     from yolo_deploy.spec.options import BUNDLED
     from yolo_deploy.video.frame import Frame
     from yolo_deploy.video.open import frames
 else:
-    _HOMES = {
-        "BUNDLED": "spec.options",
-        "Detections": "images.detections",
-        "find_files": "images.find",
-        "Frame": "video.frame",
-        "frames": "video.open",
-        "read_picture": "images.read",
-        "Runner": "runner.runner",
-        "load": "runner.loading",
-    }
 
     def __getattr__(name: str) -> object:
-        """Import on first use, so that `yolo-deploy --help` does not wait for NumPy."""
-        if name == "export":
-            return importlib.import_module("yolo_deploy.export")
-        if name in _HOMES:
-            return getattr(importlib.import_module(f"yolo_deploy.{_HOMES[name]}"), name)
+        """Import on first use, so that `yolo-deploy --help` does not wait for NumPy.
+
+        Each import is spelt out, so that PyInstaller finds it.
+        """
+        match name:
+            case "BUNDLED":
+                from yolo_deploy.spec.options import BUNDLED
+
+                return BUNDLED
+            case "Detections":
+                from yolo_deploy.images.detections import Detections
+
+                return Detections
+            case "Frame":
+                from yolo_deploy.video.frame import Frame
+
+                return Frame
+            case "Runner":
+                from yolo_deploy.runner.runner import Runner
+
+                return Runner
+            case "export":
+                import yolo_deploy.export as export
+
+                return export
+            case "find_files":
+                from yolo_deploy.images.find import find_files
+
+                return find_files
+            case "frames":
+                from yolo_deploy.video.open import frames
+
+                return frames
+            case "load":
+                from yolo_deploy.runner.load import load
+
+                return load
+            case "read_picture":
+                from yolo_deploy.images.read import read_picture
+
+                return read_picture
         raise AttributeError(f"module 'yolo_deploy' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    """List the names that are not imported yet too, for `help` and for completion."""
+    return sorted({*globals(), *__all__})

@@ -5,7 +5,7 @@ import threading
 
 from tests.helpers import DATA
 from yolo_deploy import Runner
-from yolo_deploy.backends.base import Settings
+from yolo_deploy.backends.base import RunOptions
 from yolo_deploy.backends.onnx_runtime import OnnxRuntimeBackend
 from yolo_deploy.spec.artifacts import read_metadata
 
@@ -13,9 +13,15 @@ MODEL = DATA / "format-1" / "swatches.onnx"
 PATIENCE = 30  # seconds, after which a wait counts as a hang
 
 
+def source_threads():
+    """The threads that read streams' sources."""
+    return {thread for thread in threading.enumerate() if thread.name == "yolo-deploy-source"}
+
+
 class HeldBackend(OnnxRuntimeBackend):
     def __init__(self, concurrency=1):
-        super().__init__(MODEL, read_metadata(MODEL), Settings("cpu", "fp32", 1, concurrency))
+        options = RunOptions("cpu", "fp32", threads=1, concurrency=concurrency)
+        super().__init__(MODEL, read_metadata(MODEL), options)
         self.go, self.freed = threading.Event(), threading.Event()
         self.batches, self.failure = queue.SimpleQueue(), None
         self.go.set()
@@ -37,7 +43,7 @@ class HeldBackend(OnnxRuntimeBackend):
         return runner
 
     def sizes(self):
-        """Of the batches that started since the last look."""
+        """The sizes of the batches that have started since the last call of this method."""
         return [self.batches.get() for _ in range(self.batches.qsize())]
 
     def occupy(self, runner, image):

@@ -13,7 +13,6 @@ from PIL import Image
 from tests.runner.blocking_backend import PATIENCE, HeldBackend
 from tests.swatches import assert_scene, scene
 from yolo_deploy import InputError
-from yolo_deploy.runner import stages
 
 COUNT = 12
 
@@ -84,7 +83,7 @@ def test_a_source_may_reuse_its_file_or_buffer(runner, call, kind):
 
 @pytest.mark.parametrize("call", [submitted, streamed])
 def test_a_file_that_is_too_large_to_copy_may_be_reused(runner, monkeypatch, call):
-    monkeypatch.setattr(stages, "LARGEST_COPIED_FILE", 10)
+    monkeypatch.setattr("yolo_deploy.runner.runner.LARGEST_COPIED_FILE", 10)
     assert_scenes(call(runner, camera("path")))
 
 

@@ -1,4 +1,4 @@
-"""One suite for every backend."""
+"""One suite for every backend. What no backend can change is tested on ONNX Runtime alone."""
 
 import functools
 import io
@@ -13,6 +13,7 @@ from PIL import Image
 import yolo_deploy
 from tests import planted, swatches
 from tests.frames import LAYOUTS, in_pillow, noise
+from tests.runner.blocking_backend import MODEL
 from tests.swatches import assert_scene, scene
 from yolo_deploy import InputError, RuntimeFailure
 from yolo_deploy.spec.reference import overlap
@@ -26,14 +27,20 @@ def runner(open_runner, swatch_checkpoint, export_swatches):
         yield runner
 
 
-def test_finds_each_kind_of_image(runner, tmp_path):
+@pytest.fixture
+def cpu_runner():
+    with yolo_deploy.load(MODEL, runtime="onnxruntime", device="cpu") as runner:
+        yield runner
+
+
+def test_finds_each_kind_of_image(cpu_runner, tmp_path):
     picture, file = Image.fromarray(scene(2)), io.BytesIO()
     picture.save(file, "PNG")
     picture.save(path := tmp_path / "a scène.png")
     for image in (scene(2), picture, file.getvalue(), path, str(path)):
-        assert_scene(runner.predict(image), 2)
-    assert_scene(runner.predict(scene(2)[..., ::-1].copy(), color="bgr"), 2)
-    assert_scene(runner.predict(path, color="bgr"), 2)
+        assert_scene(cpu_runner.predict(image), 2)
+    assert_scene(cpu_runner.predict(scene(2)[..., ::-1].copy(), color="bgr"), 2)
+    assert_scene(cpu_runner.predict(path, color="bgr"), 2)
 
 
 def test_boxes_are_in_pixels_of_the_original(runner):
@@ -43,16 +50,16 @@ def test_boxes_are_in_pixels_of_the_original(runner):
     assert found.image_size == (96, 160)
 
 
-@pytest.mark.parametrize("count", [0, 1, 2, 3, 8, 19])
-def test_a_batch_equals_its_images_alone(runner, count):
-    images = [scene(seed) if seed != 1 else np.zeros_like(scene(0)) for seed in range(count)]
-    results = runner.predict_batch(images)
-    assert len(results) == count
-    for seed, found in enumerate(results):
-        if seed == 1:
-            assert found.xyxy.shape == (0, 4)
-        else:
-            assert_scene(found, seed)
+def test_a_batch_equals_its_images_alone(runner):
+    for count in (0, 1, 2, 3, 8, 19):
+        images = [scene(seed) if seed != 1 else np.zeros_like(scene(0)) for seed in range(count)]
+        results = runner.predict_batch(images)
+        assert len(results) == count
+        for seed, found in enumerate(results):
+            if seed == 1:
+                assert found.xyxy.shape == (0, 4)
+            else:
+                assert_scene(found, seed)
 
 
 def test_thresholds_change_from_call_to_call(runner):
@@ -129,8 +136,8 @@ def test_threads_get_their_own_results(runner):
         list(pool.map(work, range(8)))
 
 
-def test_stream_keeps_order(runner):
-    results = list(runner.stream(scene(seed) for seed in range(40)))
+def test_stream_keeps_order(cpu_runner):
+    results = list(cpu_runner.stream(scene(seed) for seed in range(40)))
     assert len(results) == 40
     for seed, found in enumerate(results):
         assert_scene(found, seed)
@@ -141,15 +148,15 @@ def test_submitted_calls_keep_their_own_thresholds(runner):
     assert [len(future.result()) for future in futures] == [1, 3, 2, 0] * 5
 
 
-def test_works_after_a_refused_call_and_not_after_close(runner):
+def test_works_after_a_refused_call_and_not_after_close(cpu_runner):
     with pytest.raises(InputError, match="uint8"):
-        runner.predict_batch([scene(0), scene(0) / 255])
+        cpu_runner.predict_batch([scene(0), scene(0) / 255])
     with pytest.raises(InputError, match="conf must be"):
-        runner.predict(scene(0), conf=float("nan"))
-    assert_scene(runner.predict(scene(4)), 4)
-    runner.close()
+        cpu_runner.predict(scene(0), conf=float("nan"))
+    assert_scene(cpu_runner.predict(scene(4)), 4)
+    cpu_runner.close()
     with pytest.raises(RuntimeFailure, match="closed"):
-        runner.predict(scene(4))
+        cpu_runner.predict(scene(4))
 
 
 def test_resize_in_the_graph_agrees_with_the_host(open_runner, swatch_checkpoint, export_swatches):

@@ -6,7 +6,7 @@ import pytest
 from PIL import Image
 
 import yolo_deploy
-from tests.runner.blocking_backend import MODEL, PATIENCE, HeldBackend
+from tests.runner.blocking_backend import MODEL, PATIENCE, HeldBackend, source_threads
 from tests.swatches import assert_scene, scene
 from yolo_deploy import InputError, RuntimeFailure
 
@@ -18,13 +18,45 @@ def runner():
 
 
 def test_an_endless_source_is_read_only_a_little_ahead_and_then_let_go(runner):
-    drawn, before = itertools.count(), set(threading.enumerate())
+    drawn, before = itertools.count(), source_threads()
     stream = runner.stream(scene(seed) for seed in drawn)
     for seed in range(30):
         assert_scene(next(stream), seed)
     stream.close()
     assert next(drawn) <= 30 + 2 * runner.metadata.max_batch
-    assert set(threading.enumerate()) <= before
+    assert not source_threads() - before
+
+
+def test_a_stream_that_is_not_read_holds_up_no_other_call():
+    with HeldBackend().runner() as runner:
+        streams = [runner.stream(itertools.repeat(scene(0))) for _ in range(12)]
+        for stream in streams:
+            assert_scene(next(stream), 0)
+        futures = [runner.submit(scene(seed)) for seed in range(40)]
+        assert_scene(futures[-1].result(PATIENCE), 39)
+        assert_scene(runner.predict(scene(1)), 1)
+        assert len(list(runner.stream([scene(2)] * 40))) == 40
+
+
+def test_closing_a_stream_cancels_the_images_that_it_read_ahead():
+    backend, wanted, exhausted = HeldBackend(), threading.Event(), threading.Event()
+
+    def source():
+        yield scene(0)
+        assert wanted.wait(PATIENCE)
+        yield from map(scene, range(10))
+        exhausted.set()
+
+    with backend.runner() as runner:
+        stream = runner.stream(source())
+        assert_scene(next(stream), 0)
+        backend.sizes()
+        backend.occupy(runner, scene(0))
+        wanted.set()
+        assert exhausted.wait(PATIENCE)
+        stream.close()
+        backend.go.set()
+    assert backend.sizes() == []
 
 
 def test_a_live_source_gets_each_result_before_its_next_frame(runner):
@@ -103,7 +135,7 @@ def test_a_failure_of_the_runtime_is_never_taken_for_a_bad_image(errors):
     assert_scene(next(stream), 0)
     runner.close()
     with pytest.raises(RuntimeFailure, match="closed"):
-        list(itertools.islice(stream, 100))
+        next(stream)
 
 
 def test_the_sources_own_failure_arrives_after_its_images(runner):

@@ -12,25 +12,35 @@ from numpy.typing import NDArray
 from yolo_deploy.backends.dlpack import GpuFrame
 from yolo_deploy.errors import InputError
 from yolo_deploy.images.views import Pixels
+from yolo_deploy.spec.kinds import LIMITS
 from yolo_deploy.spec.metadata import Metadata, check_count
 from yolo_deploy.spec.tensors import IMAGES, THRESHOLDS, Outputs
 
-Frame = Pixels | GpuFrame  # RGB `[H, W, 3]`, at the graph's input size unless `Backend.resizes`
+# RGB `[H, W, 3]`. It has the graph's input size, unless `Backend.resizes` is set.
+InputImage = Pixels | GpuFrame
 Thresholds = NDArray[np.float32]  # `[N, 2]`: each image's conf and iou
 
 
 @dataclass(frozen=True)
-class Settings:
-    """How a backend is asked to run."""
+class RunOptions:
+    """How to run a model. Each field is the argument of `yolo_deploy.load` of the same name.
 
-    device: str
-    precision: str
+    None leaves a choice open. A backend gets options whose runtime, device and precision are set.
+    """
+
+    device: str | None = None
+    precision: str | None = None
     threads: int | None = None
     concurrency: int = 1
+    runtime: str | None = None
 
     def __post_init__(self) -> None:
-        if not isinstance(self.device, str) or not re.fullmatch(r"cpu|cuda(:\d+)?", self.device):
+        is_device = isinstance(self.device, str) and re.fullmatch(r"cpu|cuda(:\d+)?", self.device)
+        if self.device is not None and not is_device:
             raise InputError(f"device must be cpu, cuda or cuda:N, not {self.device!r}")
+        if self.precision not in (None, *LIMITS):
+            known = ", ".join(LIMITS)
+            raise InputError(f"precision must be one of {known}, not {self.precision!r}")
         check_count("concurrency", self.concurrency)
         if self.threads is not None:
             check_count("threads", self.threads)
@@ -38,22 +48,23 @@ class Settings:
     @property
     def gpu(self) -> int | None:
         """The index of the GPU, or None on the CPU."""
-        return None if self.device == "cpu" else int(self.device.partition(":")[2] or 0)
+        kind, _, index = (self.device or "cpu").partition(":")
+        return None if kind == "cpu" else int(index or 0)
 
 
 class Backend(ABC):
-    """One model, open in one runtime. Its class answers the backend table's questions."""
+    """One model, open in one runtime. The class methods say what the runtime can do here."""
 
     runtime: str
     resizes = False  # whether it takes images of any size and strides, also on its own GPU
 
-    def __init__(self, model: Any, metadata: Metadata, settings: Settings) -> None:
+    def __init__(self, model: Any, metadata: Metadata, settings: RunOptions) -> None:
         """`model` is an artifact's path, or a checkpoint's network."""
         self.metadata, self.settings = metadata, settings
 
     @classmethod
     def precisions(cls, stored: str) -> tuple[str, ...]:
-        """What a model of this stored precision can run in on this machine. `stored` leads."""
+        """The precisions that a model can run in on this machine. The stored one comes first."""
         return (stored,)
 
     @classmethod  # noqa: B027
@@ -66,24 +77,31 @@ class Backend(ABC):
         """Start the runtime on its device and return its version, or raise `RuntimeFailure`."""
 
     @abstractmethod
-    def run(self, images: Sequence[Frame], thresholds: Thresholds, slot: int) -> Outputs:
+    def run(self, images: Sequence[InputImage], thresholds: Thresholds, slot: int) -> Outputs:
         """Run 1 to `max_batch` checked images. The caller owns the result.
 
         `slot` is below `settings.concurrency`, and no two calls use one slot at the same time.
         """
 
     def device_seconds(
-        self, images: Sequence[Frame], thresholds: Thresholds, slot: int
+        self, images: Sequence[InputImage], thresholds: Thresholds, slot: int
     ) -> float | None:
-        """`run`, and return the GPU's time from the upload's end to the download's, or None."""
+        """Run a batch, and return the GPU's time from the upload's end to the download's end.
+
+        A backend on the CPU returns None.
+        """
         return None
 
     def close(self) -> None:  # noqa: B027
         """Free what the garbage collector cannot."""
 
-    def feed(self, images: Sequence[Frame], thresholds: Thresholds) -> dict[str, NDArray[Any]]:
+    def feed(self, images: Sequence[InputImage], thresholds: Thresholds) -> dict[str, NDArray[Any]]:
         """The graph's inputs by name. A lone contiguous image is not copied."""
         lone = len(images) == 1
         batch = np.ascontiguousarray(images[0])[None] if lone else np.array(images, order="C")
         fixed = self.metadata.fixed_thresholds
         return {IMAGES: batch} if fixed else {IMAGES: batch, THRESHOLDS: thresholds}
+
+
+Frame = InputImage  # SHIM
+Settings = RunOptions  # SHIM

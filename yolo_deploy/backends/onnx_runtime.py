@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from yolo_deploy.backends.base import Backend, Frame, Settings, Thresholds
+from yolo_deploy.backends.base import Backend, InputImage, RunOptions, Thresholds
 from yolo_deploy.cores import default_threads
 from yolo_deploy.errors import RuntimeFailure
 from yolo_deploy.extras import require
@@ -41,7 +41,10 @@ def open_session(
 
     With `batch` it takes only that batch size, and works out every shape when it is opened.
     """
-    ort = require("onnxruntime")
+    # Not at the top, since the graph passes import this module and most need no ONNX Runtime.
+    require("onnxruntime")
+    import onnxruntime as ort  # type: ignore[import-untyped]
+
     ort.disable_telemetry_events()  # in case the application imported it before us
     options = ort.SessionOptions()
     options.log_severity_level = 4  # failures arrive as exceptions
@@ -66,7 +69,7 @@ def open_session(
 
 
 def try_convolution(gpu: int | None = None) -> None:
-    """Raise `RuntimeFailure` unless it runs. On a GPU, cuDNN is not loaded until it is needed."""
+    """Raise `RuntimeFailure` unless a convolution runs. On a GPU, only that loads cuDNN."""
     session = open_session(ONE_CONVOLUTION, gpu)
     with RuntimeFailure.explaining("ONNX Runtime cannot run a convolution", Exception):
         session.run(None, {"x": np.ones((1, 1, 1, 1), np.float32)})
@@ -77,7 +80,7 @@ class OnnxRuntimeBackend(Backend):
 
     runtime = "onnxruntime"
 
-    def __init__(self, path: Path, metadata: Metadata, settings: Settings) -> None:
+    def __init__(self, path: Path, metadata: Metadata, settings: RunOptions) -> None:
         super().__init__(path, metadata, settings)
         self.session = open_session(
             path, threads=settings.threads, eight_bit_weights=metadata.eight_bit_weights
@@ -88,6 +91,9 @@ class OnnxRuntimeBackend(Backend):
         try_convolution()
         return str(require(package).__version__)
 
-    def run(self, images: Sequence[Frame], thresholds: Thresholds, slot: int) -> Outputs:
-        with RuntimeFailure.explaining("ONNX Runtime failed", Exception):
+    def run(self, images: Sequence[InputImage], thresholds: Thresholds, slot: int) -> Outputs:
+        try:
             return Outputs(*self.session.run(OUTPUTS, self.feed(images, thresholds)))
+        except Exception as error:  # ONNX Runtime's errors have no common base class
+            cause = str(error).strip() or type(error).__name__
+            raise RuntimeFailure(f"ONNX Runtime failed: {cause}") from error

@@ -1,7 +1,7 @@
 """OpenVINO on the CPU.
 
-Asked for BF16, it would lower the whole graph and NMS would keep other boxes. So the graph is cut
-into stages, and only the network's is lowered.
+Asked for BF16, OpenVINO would lower the whole graph and NMS would keep other boxes. So the graph is
+cut into stages, and only the network's is lowered.
 """
 
 import functools
@@ -9,10 +9,12 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from yolo_deploy.backends.base import Backend, Frame, Settings, Thresholds
+import openvino as ov  # type: ignore[import-untyped]
+
+from yolo_deploy.backends.base import Backend, InputImage, RunOptions, Thresholds
 from yolo_deploy.cores import default_threads
 from yolo_deploy.errors import RuntimeFailure
-from yolo_deploy.extras import require
+from yolo_deploy.fork import never_free
 from yolo_deploy.spec.metadata import Metadata
 from yolo_deploy.spec.tensors import (
     IMAGES,
@@ -22,7 +24,6 @@ from yolo_deploy.spec.tensors import (
     THRESHOLDS,
     Outputs,
 )
-from yolo_deploy.video.inherited import never_free
 
 
 def has_bf16() -> bool:
@@ -35,7 +36,7 @@ class OpenVinoBackend(Backend):
 
     runtime = "openvino"
 
-    def __init__(self, path: Path, metadata: Metadata, settings: Settings) -> None:
+    def __init__(self, path: Path, metadata: Metadata, settings: RunOptions) -> None:
         super().__init__(path, metadata, settings)
         lowered = settings.precision == "bf16"
         _keep_thread_pool()
@@ -69,10 +70,10 @@ class OpenVinoBackend(Backend):
     @classmethod
     def probe(cls, package: str) -> str:
         with RuntimeFailure.explaining("OpenVINO cannot start", RuntimeError):
-            version = require(package).__version__.partition("-")[0]
+            version = ov.__version__.partition("-")[0]
             return f"{version}, {'with' if has_bf16() else 'without'} BF16"
 
-    def run(self, images: Sequence[Frame], thresholds: Thresholds, slot: int) -> Outputs:
+    def run(self, images: Sequence[InputImage], thresholds: Thresholds, slot: int) -> Outputs:
         tensors = self.feed(images, thresholds)
         with RuntimeFailure.explaining("OpenVINO failed", RuntimeError):
             for request in self.requests[slot]:
@@ -91,15 +92,17 @@ def _core() -> Any:
     Each Core gives its thread a stack for signal handlers. If two are freed in the wrong order, the
     thread is left with a stack that is gone, and the next Ctrl-C crashes the process.
     """
-    core = require("openvino").Core()
+    core = ov.Core()
     never_free(core)
     return core
 
 
 @functools.cache
 def _keep_thread_pool() -> None:
-    """TBB ends its threads with the last compiled model, which aborts a forked child."""
-    ov = require("openvino")
+    """Compile a tiny model that is never freed, so that OpenVINO's thread pool never ends.
+
+    TBB ends its threads when the last compiled model is freed, and that aborts a forked child.
+    """
     value = ov.opset13.parameter([1], ov.Type.f32)
     model = ov.Model([ov.opset13.relu(value)], [value])
     never_free(_core().compile_model(model, "CPU", {"ENABLE_CPU_PINNING": False}))
@@ -112,7 +115,6 @@ def _name(port: Any) -> str:
 
 def _cut(model: Any) -> list[Any]:
     """Three models: up to the network, the network, and what follows it."""
-    ov = require("openvino")
     images, *thresholds = model.get_parameters()
     ports = {
         name: port

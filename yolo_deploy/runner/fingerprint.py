@@ -7,7 +7,7 @@ image and on the form of the fingerprint, so neither may ever change.
 import numpy as np
 
 from yolo_deploy.images.views import Pixels
-from yolo_deploy.runner.stages import Stages
+from yolo_deploy.runner.runner import Runner
 from yolo_deploy.spec import reference
 from yolo_deploy.spec.kinds import LIMITS, LOOSEST_LIMITS, LOW_CONF
 from yolo_deploy.spec.reference import Floats
@@ -19,12 +19,12 @@ SLACK = 1e-3  # added to the limits, so that `load` refuses only an error that m
 MOST_FAINT_MISSES = 0.05  # as a share of all boxes. A tie may tip a box whose score is near 0.
 
 
-def take_fingerprint(runner: Stages) -> bytes:
+def take_fingerprint(runner: Runner) -> bytes:
     """The fingerprint of the model as it runs here, as little-endian FP32."""
     return _rows(runner).astype("<f4").tobytes()
 
 
-def matches(runner: Stages, fingerprint: bytes) -> bool:
+def matches(runner: Runner, fingerprint: bytes) -> bool:
     """Whether the model gives here what it gave where its fingerprint was taken."""
     ours = _rows(runner)
     if len(fingerprint) != 4 * ours.size:
@@ -39,7 +39,7 @@ def matches(runner: Stages, fingerprint: bytes) -> bool:
     return bool(right[clear].all() and (~right).mean() <= 2 * usual_misses + MOST_FAINT_MISSES)
 
 
-def _rows(runner: Stages) -> Floats:
+def _rows(runner: Runner) -> Floats:
     """For boxes from all over the grid: conf, conf times the top class value, x1, y1, x2, y2."""
     (output,) = runner.infer(
         [image(runner.metadata.input_size)], runner.thresholds()

@@ -1,32 +1,68 @@
-"""`Runner`: the calls that an application makes, the same for every runtime."""
+"""`Runner`: the calls that an application makes, the same for every runtime.
 
-import inspect
+Every call is three stages: `prepare` reads and resizes an image, `infer` runs a batch through the
+graph, and `finish` turns one image's outputs into `Detections`.
+"""
+
 import itertools
 import os
-import threading
-import traceback
 from collections.abc import Callable, Generator, Iterable, Sequence
 from concurrent.futures import Future
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
-from typing import Literal, Self, get_args, overload
+from typing import Literal, NamedTuple, Self, cast, get_args, overload
 
 import numpy as np
 
-from yolo_deploy.backends.base import Backend
-from yolo_deploy.backends.dlpack import borrow
-from yolo_deploy.errors import InputError, RuntimeFailure, YoloDeployError
+from yolo_deploy import fork
+from yolo_deploy.backends import dlpack
+from yolo_deploy.backends.base import Backend, InputImage
+from yolo_deploy.cores import usable_cores
+from yolo_deploy.errors import InputError, YoloDeployError, option
 from yolo_deploy.images.detections import Detections
-from yolo_deploy.images.read import Color, ImageLike, check_color, pin
-from yolo_deploy.runner.batcher import Batcher, Job, run_batch
-from yolo_deploy.runner.class_filter import Classes
-from yolo_deploy.runner.slots import CLOSED
-from yolo_deploy.runner.stages import Options, Stages
-from yolo_deploy.runner.streaming import OnError, in_order
+from yolo_deploy.images.files import check_size
+from yolo_deploy.images.preprocess import from_frame, to_frame
+from yolo_deploy.images.read import (
+    Color,
+    ImageLike,
+    check_color,
+    pin,
+    read_image,
+    snapshot,
+    stat_of,
+    with_content,
+)
+from yolo_deploy.images.resize import resize
+from yolo_deploy.images.threads import Threads
+from yolo_deploy.images.views import HostImage, Pixels, pixels_of, size_of
+from yolo_deploy.runner.class_filter import Classes, class_ids, of_classes
+from yolo_deploy.runner.scheduler import FORKED, MAX_READERS, Job, MakeJob, Scheduler, marks_call
+from yolo_deploy.runner.stream import OnError, in_order
+from yolo_deploy.spec.metadata import check_thresholds
+from yolo_deploy.spec.reference import Found
+from yolo_deploy.spec.spec import Size
+from yolo_deploy.spec.tensors import Outputs
+
+LARGEST_COPIED_FILE = 32 << 20  # bytes; a larger file waits as its resized pixels
 
 
-class Runner(Stages):
+class Prepared(NamedTuple):
+    """An image as the backend takes it, and the size that it came in."""
+
+    pixels: InputImage
+    original: Size
+
+
+class CallOptions(NamedTuple):
+    """A call's arguments, checked and with the defaults filled in."""
+
+    thresholds: tuple[float, float]
+    class_ids: tuple[int, ...] | None
+    color: Color
+
+
+class Runner:
     """Finds objects in images. `yolo_deploy.load` makes one, to share between threads and tasks.
 
     Attributes:
@@ -36,13 +72,26 @@ class Runner(Stages):
     """
 
     def __init__(self, backend: Backend, max_pixels: int | None = None) -> None:
-        super().__init__(backend, max_pixels)
-        self._batcher = Batcher(self._slots)
-        self._closed = False
-        width, height = self.metadata.input_size
-        for _ in range(self._slots.count):  # they take turns, so this warms each one
+        self.max_pixels = max_pixels
+        self.metadata, self.spec = backend.metadata, backend.metadata.spec
+        self.runtime = backend.runtime
+        self.device = backend.settings.device or "cpu"
+        self.precision = backend.settings.precision or self.metadata.precision
+        self._names = np.array(self.spec.names)
+        self._input_size = self.metadata.input_size
+        self._scheduler = Scheduler(backend)
+
+        self._resizing_gpu = backend.settings.gpu if backend.resizes else None
+        threads = min(backend.settings.threads or usable_cores(), MAX_READERS)
+        self._threads = Threads(1 if backend.resizes else threads)
+        fast = self.metadata.fast_resize and self.device == "cpu"  # a GPU's pixels are always exact
+        self._resize = partial(resize, fast=fast, threads=self._threads)
+
+        width, height = self._input_size
+        for _ in range(backend.settings.concurrency):  # the slots take turns, so each is warmed up
             self.infer([np.zeros((height, width, 3), np.uint8)], self.thresholds())
 
+    @marks_call
     def predict(
         self,
         image: ImageLike,
@@ -71,8 +120,11 @@ class Runner(Stages):
             RuntimeFailure: The runtime failed, or the Runner is closed or from before a fork.
         """
         options = self._check_call(conf, iou, classes, color)
-        return self._run([self._job(image, options)])[0]
+        pixels, original = self.prepare(image, color)
+        outputs = self.infer([pixels], options.thresholds)
+        return _detections_or_raise(self.finish(outputs, 0, original, options))
 
+    @marks_call
     def predict_batch(
         self,
         images: Iterable[ImageLike],
@@ -95,7 +147,9 @@ class Runner(Stages):
         jobs = (make_job(image, options) for image in images)
         found = []
         while batch := list(itertools.islice(jobs, self.metadata.max_batch)):
-            found += self._run(batch)
+            outputs = self.infer([job.pixels for job in batch], options.thresholds)
+            for index, job in enumerate(batch):
+                found.append(_detections_or_raise(job.finish(outputs, index)))
         return found
 
     async def predict_async(
@@ -116,9 +170,10 @@ class Runner(Stages):
         import asyncio  # slow to import, and most programs have no use for it
 
         options = self._check_call(conf, iou, classes, color)
-        future = self._batcher.submit(partial(self._job, borrow(image), options))
+        future = self._scheduler.submit(partial(self._job, dlpack.borrow(image), options))
         return await asyncio.wrap_future(future)
 
+    @marks_call
     def submit(
         self,
         image: ImageLike,
@@ -143,7 +198,7 @@ class Runner(Stages):
             RuntimeFailure: The Runner is closed, or from before a fork.
         """
         options = self._check_call(conf, iou, classes, color)
-        return self._batcher.submit_when_room(_failing_later(self._copy_now, image, options))
+        return self._scheduler.submit_when_room(_failing_later(self._copy_now, image, options))
 
     @overload
     def stream(
@@ -181,8 +236,8 @@ class Runner(Stages):
     ) -> Generator[Detections | InputError, None, None]:
         """`predict` for each image, in order, while other threads work on those that follow.
 
-        Closing or dropping the generator stops its threads. The other arguments are those of
-        `predict`.
+        Closing or dropping the generator stops the reading, and cancels the images that were read
+        ahead. The other arguments are those of `predict`.
 
         Args:
             images: Any iterable, even an endless one. It is read on another thread, at most twice
@@ -202,14 +257,19 @@ class Runner(Stages):
         # The paths in a list are all given at this call, and an iterator's as it yields them.
         folder = _working_folder() if isinstance(images, list | tuple | np.ndarray) else None
 
-        def take(image: ImageLike) -> Callable[[], Job]:
+        def take(image: ImageLike) -> MakeJob:
             if isinstance(image, np.ndarray):  # this spares a copy of the whole frame
                 return self._resize_now(image, options)
             if isinstance(image, str | os.PathLike):
                 image = pin(image, folder)
             return self._copy_now(image, options)
 
-        return in_order(iter(images), partial(_failing_later, take), self._slots, errors)
+        def submit(image: ImageLike) -> Future[Detections]:
+            return self._scheduler.submit(_failing_later(take, image))
+
+        most_ahead = 2 * self.metadata.max_batch
+        results = in_order(iter(images), submit, self._scheduler.check_open, most_ahead, errors)
+        return fork.in_this_process(results, FORKED)
 
     def close(self) -> None:
         """Finish the running batches and queued async calls, refuse all else, free everything.
@@ -217,13 +277,7 @@ class Runner(Stages):
         It may be called more than once. In a signal handler that interrupted a call, or in a
         future's callback, it returns at once and another thread does the waiting.
         """
-        if self._slots.inherited:
-            return  # the threads and the GPU belong to the parent
-        self._closed = True
-        if _inside_a_call():
-            threading.Thread(target=self._free, name="yolo-deploy-close", daemon=False).start()
-        else:
-            self._free()
+        self._scheduler.close(then=self._threads.close)
 
     def __enter__(self) -> Self:
         return self
@@ -237,31 +291,168 @@ class Runner(Stages):
     def __reduce__(self) -> str:
         raise InputError("a Runner cannot be copied or pickled; call load() in each process")
 
+    def prepare(self, image: ImageLike, color: Color = "rgb") -> Prepared:
+        """Read an image, as `predict` takes it, and resize it unless the GPU will.
+
+        The pixels may be a view of the caller's array or tensor.
+
+        Raises:
+            InputError: The image is unreadable, too large, or not of the model's `source_size`.
+        """
+        rgb = self._read_rgb(image, color)
+        original, source_size = size_of(rgb), self.metadata.source_size
+        check_size(original, self.max_pixels)
+        if source_size and original != source_size:
+            raise InputError(
+                f"the image is {original}, and this model takes only {source_size}, "
+                f"which is its {option('source_size')}"
+            )
+        if isinstance(rgb, dlpack.GpuFrame):
+            return Prepared(rgb, original)
+        if self._resizing_gpu is not None:
+            return Prepared(pixels_of(rgb), original)
+        pixels = to_frame(rgb, self._input_size, self.spec.dialect, self._resize)
+        return Prepared(pixels, original)
+
+    def infer(self, images: Sequence[InputImage], thresholds: tuple[float, float]) -> Outputs:
+        """Run exactly this batch, and return the graph's outputs. The caller owns them.
+
+        Args:
+            images: The pixels of 1 to `max_batch` prepared images. They are not checked again.
+            thresholds: The `(conf, iou)` of all of them.
+
+        Raises:
+            RuntimeFailure: The runtime failed, or the Runner is closed.
+        """
+        rows = np.array([thresholds] * len(images), np.float32)
+        return self._scheduler.in_slot(lambda backend, slot: backend.run(images, rows, slot))
+
+    def finish(
+        self, outputs: Outputs, index: int, original: Size, options: CallOptions | None = None
+    ) -> Detections | InputError:
+        """The detections of image `index` in a batch, in pixels of its `original` size.
+
+        `options` may name the classes to keep. Where the network's output is not finite, the
+        error is returned, not raised, since it concerns only this image.
+        """
+        count = outputs.counts[index, 0]
+        if count < 0:
+            message = "the network's output is not finite for this image."
+            if self.precision == "fp16":
+                message += f" Export it again, and give {option('images')} some photos like it."
+            return InputError(message)
+        used = index, slice(count)
+        found = Found(outputs.boxes[used], outputs.scores[used], outputs.classes[used])
+        if options and options.class_ids is not None:
+            output = outputs.network_output[index]
+            found = of_classes(found, output, options.thresholds, options.class_ids, self.metadata)
+        most = self.metadata.max_det
+        boxes, scores, classes = found.boxes[:most], found.scores[:most], found.classes[:most]
+        boxes = from_frame(boxes.astype(np.float32), original, self._input_size, self.spec.dialect)
+        return Detections(
+            np.multiply(boxes, [*original, *original], dtype=np.float32),  # fractions to pixels
+            scores.astype(np.float32),
+            classes.astype(np.int32),
+            self._names[classes],
+            original,
+            truncated=len(scores) == most < self.spec.candidate_count,
+        )
+
+    def device_seconds(self, images: Sequence[InputImage]) -> float | None:
+        """Run a batch as `infer` does, and return the GPU's own time for it, or None on a CPU."""
+        rows = np.full((len(images), 2), self.thresholds(), np.float32)
+        return self._scheduler.in_slot(
+            lambda backend, slot: backend.device_seconds(images, rows, slot)
+        )
+
+    def thresholds(
+        self, conf: float | None = None, iou: float | None = None
+    ) -> tuple[float, float]:
+        """The `(conf, iou)` that a call with these arguments uses. None is the model's default.
+
+        Raises:
+            InputError: One is not from 0 to 1, or differs from the model's fixed thresholds.
+        """
+        fixed = self.metadata.fixed_thresholds
+        default = fixed or (self.metadata.conf, self.spec.dialect.iou)
+        if conf is None and iou is None:
+            return default
+        chosen = (default[0] if conf is None else conf, default[1] if iou is None else iou)
+        check_thresholds(*chosen)
+        if fixed and not np.allclose(chosen, fixed, rtol=1e-6, atol=0):
+            raise InputError(
+                f"this model's thresholds are fixed at conf {fixed[0]} and iou {fixed[1]}; "
+                f"export it without {option('fixed_thresholds')} to choose others"
+            )
+        return chosen
+
+    def class_ids(self, classes: Classes | None) -> tuple[int, ...] | None:
+        """The ids that a call with these `classes` keeps, or None for all.
+
+        Args:
+            classes: A name or an id, or several. Digits that are no class's name are an id.
+
+        Raises:
+            InputError: The model has no such class.
+        """
+        return None if classes is None else class_ids(classes, self.spec.names)
+
     def _check_call(
         self, conf: float | None, iou: float | None, classes: Classes | None, color: Color
-    ) -> Options:
-        self._slots.check_process()
-        if self._closed:
-            raise RuntimeFailure(CLOSED)
+    ) -> CallOptions:
+        self._scheduler.check_open()
         check_color(color)
-        return Options(self.thresholds(conf, iou), self.class_ids(classes), color)
+        return CallOptions(self.thresholds(conf, iou), self.class_ids(classes), color)
 
-    def _run(self, jobs: Sequence[Job]) -> list[Detections]:
-        """Run one batch on the calling thread."""
-        found = []
-        for result in run_batch(self._slots, jobs):
-            if isinstance(result, InputError):
-                raise result
-            found.append(result)
-        return found
+    def _read_rgb(self, image: ImageLike, color: Color) -> HostImage | dlpack.GpuFrame:
+        if isinstance(image, np.ndarray):
+            pixels = cast(Pixels, read_image(image))
+            return pixels[..., ::-1] if color == "bgr" else pixels
+        if dlpack.is_tensor(image) or isinstance(image, dlpack.GpuFrame):
+            return dlpack.read_rgb(image, color, self._resizing_gpu)
+        return read_image(image, self.max_pixels)
 
-    def _free(self) -> None:
-        self._batcher.close()
-        self._slots.close()
-        self._threads.close()
+    def _job(self, image: ImageLike, options: CallOptions) -> Job:
+        pixels, original = self.prepare(image, options.color)
+        finish = partial(self.finish, original=original, options=options)
+        return Job(pixels, options.thresholds, finish)
+
+    def _detached_job(self, image: ImageLike, options: CallOptions) -> Job:
+        """The image's job, whose pixels stay as they are when the caller reuses its buffer."""
+        if dlpack.is_tensor(image):
+            image = dlpack.snapshot(image)
+        job = self._job(image, options)
+        if isinstance(image, np.ndarray) and np.may_share_memory(job.pixels, image):
+            return job._replace(pixels=dlpack.snapshot(job.pixels))
+        return job
+
+    def _resize_now(self, image: ImageLike, options: CallOptions) -> MakeJob:
+        """Read and resize an image at once, so that only its resized pixels wait in the queue."""
+        job = self._detached_job(image, options)
+        return lambda: job
+
+    def _copy_now(self, image: ImageLike, options: CallOptions) -> MakeJob:
+        """Copy what an image holds, and return the function that makes its job on any thread."""
+        if isinstance(image, str | os.PathLike):
+            file = pin(image)
+            # A device states no size, and may have no end to read to.
+            if not 0 < stat_of(file).st_size <= LARGEST_COPIED_FILE:
+                return self._resize_now(file, options)
+            image = with_content(file)
+        elif dlpack.is_tensor(image):
+            image = dlpack.snapshot(image)
+        else:
+            image = snapshot(image, self.max_pixels)
+        return partial(self._job, image, options)
 
 
-def _failing_later(take: Callable[..., Callable[[], Job]], *arguments: object) -> Callable[[], Job]:
+def _detections_or_raise(result: Detections | InputError) -> Detections:
+    if isinstance(result, InputError):
+        raise result
+    return result
+
+
+def _failing_later(take: Callable[..., MakeJob], *arguments: object) -> MakeJob:
     """Call `take`. If it fails, return a function that raises its error, in the call's turn."""
     try:
         return take(*arguments)
@@ -274,7 +465,7 @@ def _raise(error: Exception) -> Job:
 
 
 def _working_folder() -> Path | None:
-    """None if it has been deleted, which does no harm to an absolute path."""
+    """The working folder, or None if it has been deleted. An absolute path still works then."""
     with suppress(OSError):
         return Path.cwd()
     return None
@@ -285,11 +476,3 @@ def _check_several(images: object) -> None:
     lone = hasattr(images, "__dlpack__") and getattr(images, "ndim", 0) in (0, 2, 3)
     if lone or isinstance(images, str | bytes) or not isinstance(images, Iterable):
         raise InputError("expected several images, such as a list; `predict` takes one")
-
-
-def _inside_a_call() -> bool:
-    """Whether this thread left a call or a future midway, and may hold a slot or a lock."""
-    frames = traceback.walk_stack(inspect.currentframe())
-    modules = (frame.f_globals.get("__name__", "") for frame, _ in frames)
-    callers = itertools.dropwhile(lambda module: module == __name__, modules)
-    return any(module.startswith((f"{__package__}.", Future.__module__)) for module in callers)

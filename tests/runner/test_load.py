@@ -1,5 +1,3 @@
-import os
-import pickle
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -12,15 +10,18 @@ from msgspec import structs
 import yolo_deploy
 from tests import swatches
 from tests.swatches import assert_scene, scene
-from yolo_deploy import YoloDeployError
-from yolo_deploy.backends.base import Settings
+from yolo_deploy import RuntimeFailure, YoloDeployError
+from yolo_deploy.backends import open_vino, table
+from yolo_deploy.backends.base import RunOptions
 from yolo_deploy.backends.onnx_runtime import OnnxRuntimeBackend
 from yolo_deploy.backends.open_vino import has_bf16
 from yolo_deploy.measure.footprint import memory_mb
 from yolo_deploy.networks.checkpoint import from_module
 from yolo_deploy.runner.doctor import gpu_names
-from yolo_deploy.runner.loading import run_checkpoint
+from yolo_deploy.runner.load import open_model, resolve
 from yolo_deploy.spec.artifacts import read_metadata
+from yolo_deploy.spec.kinds import FileKind
+from yolo_deploy.spec.metadata import Metadata, Tuning
 
 no_gpu = pytest.mark.skipif(bool(gpu_names()), reason="needs a machine without a GPU")
 
@@ -72,9 +73,64 @@ def test_bad_thresholds_are_refused(swatch_onnx, name, value):
         runner.predict(scene(0), **{name: value})
 
 
+@pytest.fixture
+def chosen(swatch_onnx, monkeypatch):
+    """How a file that was tuned so runs on a CPU with BF16."""
+    monkeypatch.setattr(open_vino, "has_bf16", lambda: True)
+
+    def chosen(tuned, runtime=None, device=None, precision=None):
+        way = dict(zip(("runtime", "device", "precision"), tuned.split(), strict=True))
+        tuning = Tuning(**way, source="", machine="another", batch=1, threads=None, passes=())
+        metadata = structs.replace(read_metadata(swatch_onnx), tuning=tuning)
+        asked = RunOptions(runtime=runtime, device=device, precision=precision)
+        _, options = resolve("m.onnx", FileKind.ONNX, metadata, asked)
+        return f"{options.runtime} {options.device} {options.precision}"
+
+    return chosen
+
+
+def test_the_tuning_is_followed_and_arguments_win(chosen, standin_onnxruntime):
+    tuned = "openvino cpu bf16"
+    assert chosen(tuned) == tuned
+    assert chosen(tuned, precision="fp32") == "openvino cpu fp32"
+    assert chosen(tuned, runtime="onnxruntime") == "onnxruntime cpu fp32"
+    assert chosen(tuned, device="cuda") == "onnxruntime cuda fp32"
+    assert chosen("onnxruntime cuda:1 fp32") == "onnxruntime cuda:1 fp32"
+    assert chosen("onnxruntime cuda:5 fp32") == "onnxruntime cuda fp32"
+
+
+def test_what_this_machine_lacks_is_left_out(chosen, standin, monkeypatch):
+    standin.library.status = 100
+    assert chosen("onnxruntime cuda fp32") == "onnxruntime cpu fp32"
+    assert chosen("a-later-runtime npu fp4") == "onnxruntime cpu fp32"
+    monkeypatch.setattr(open_vino, "has_bf16", lambda: False)
+    assert chosen("openvino cpu bf16") == "openvino cpu fp32"
+    monkeypatch.setitem(sys.modules, "openvino", None)
+    assert chosen("openvino cpu bf16") == "onnxruntime cpu fp32"
+    with pytest.raises(RuntimeFailure, match=r"\.\[openvino\]"):
+        chosen("openvino cpu bf16", runtime="openvino")
+
+
+def test_a_package_that_fails_to_import_is_not_passed_over(chosen, standin, monkeypatch, tmp_path):
+    (tmp_path / "onnxruntime.py").write_text("raise ImportError('libcudart.so.13 is missing')")
+    monkeypatch.delitem(sys.modules, "onnxruntime")
+    monkeypatch.syspath_prepend(tmp_path)
+    with pytest.raises(RuntimeFailure, match=r"(?s)libcudart.*device='cpu'"):
+        chosen("onnxruntime cuda fp32")
+
+
+def test_usable_rows_come_with_the_default_first(swatch_onnx, standin_onnxruntime):
+    rows = table.usable(FileKind.ONNX, read_metadata(swatch_onnx))
+    assert [f"{row.runtime} {row.device}" for row in rows] == [
+        "onnxruntime cuda",
+        "onnxruntime cpu",
+        "openvino cpu",
+    ]
+
+
 def test_an_onnx_file_that_was_never_checked_warns(swatch_onnx, monkeypatch):
     unchecked = structs.replace(read_metadata(swatch_onnx), parity=None)
-    monkeypatch.setattr("yolo_deploy.runner.loading.read_metadata", lambda path: unchecked)
+    monkeypatch.setattr("yolo_deploy.runner.load.read_metadata", lambda path: unchecked)
     with pytest.warns(UserWarning, match="never been verified.*yolo-deploy verify"):
         yolo_deploy.load(swatch_onnx).close()
 
@@ -82,7 +138,7 @@ def test_an_onnx_file_that_was_never_checked_warns(swatch_onnx, monkeypatch):
 @pytest.mark.parametrize(("version", "exact_kernels"), [(1, True), (2, False)])
 def test_only_int8_of_format_1_leaves_stock_settings(swatch_onnx, version, exact_kernels):
     metadata = structs.replace(read_metadata(swatch_onnx), precision="int8", format_version=version)
-    backend = OnnxRuntimeBackend(swatch_onnx, metadata, Settings("cpu", "int8"))
+    backend = OnnxRuntimeBackend(swatch_onnx, metadata, RunOptions("cpu", "int8"))
     read = backend.session.get_session_options().get_session_config_entry
     with nullcontext() if exact_kernels else pytest.raises(RuntimeError):
         assert read("session.x64quantprecision") == "1"
@@ -91,7 +147,7 @@ def test_only_int8_of_format_1_leaves_stock_settings(swatch_onnx, version, exact
 def test_the_slow_first_run_happens_in_load():
     checkpoint, runs = from_module(swatches.Swatches(), swatches.OPTIONS), []
     checkpoint.network.register_forward_hook(lambda *_: runs.append(1))
-    run_checkpoint(checkpoint)
+    open_model(checkpoint, Metadata(spec=checkpoint.spec), RunOptions())
     assert runs == [1]
 
 
@@ -99,26 +155,10 @@ def test_an_output_that_is_not_finite_is_an_error():
     module = swatches.Swatches()
     with torch.no_grad():
         module.head.bias[0] = torch.inf
-    runner = run_checkpoint(from_module(module, swatches.OPTIONS))
+    checkpoint = from_module(module, swatches.OPTIONS)
+    runner = open_model(checkpoint, Metadata(spec=checkpoint.spec), RunOptions())
     with pytest.raises(YoloDeployError, match="not finite"):
         runner.predict(scene(0))
-
-
-@pytest.mark.filterwarnings("ignore:.*fork")
-def test_a_runner_stays_in_its_process(swatch_onnx):
-    with yolo_deploy.load(swatch_onnx) as runner:
-        if not (child := os.fork()):
-            try:
-                runner.predict(scene(0))
-            except YoloDeployError as error:
-                runner.close()
-                os._exit("fork" not in str(error))
-            finally:
-                os._exit(1)
-        assert os.waitpid(child, 0)[1] == 0
-        with pytest.raises(YoloDeployError, match="each process"):
-            pickle.dumps(runner)
-        assert_scene(runner.predict(scene(0)), 0)
 
 
 def test_closing_under_load_gives_each_caller_a_result_or_the_error(swatch_onnx):

@@ -1,28 +1,27 @@
-"""Signal handlers, Ctrl-C and forks."""
+"""Closing a Runner in a signal handler or a callback, and Ctrl-C in a call."""
 
 import itertools
-import json
-import os
 import subprocess
 import sys
 import threading
+from concurrent.futures import ThreadPoolExecutor, as_completed, wait
 from contextlib import suppress
 
 import pytest
-from PIL import Image
 
-from tests import swatches
-from tests.runner.blocking_backend import MODEL, PATIENCE, HeldBackend
-from tests.swatches import assert_scene, lit_cells, scene
+from tests.runner.blocking_backend import MODEL, PATIENCE, HeldBackend, source_threads
+from tests.swatches import assert_scene, scene
 from yolo_deploy import RuntimeFailure
 
 IMAGE = scene(2)
 CALLS = {
     "predict": lambda runner: runner.predict(IMAGE),
     "submit": lambda runner: runner.submit(IMAGE).result(),
+    "wait": lambda runner: wait([runner.submit(IMAGE)]).done.pop().result(),
+    "as_completed": lambda runner: next(as_completed([runner.submit(IMAGE)])).result(),
     "stream": lambda runner: [*runner.stream([IMAGE])].pop(),
 }
-WATCHED = ("yolo_deploy.runner", "concurrent.futures._base")
+WATCHED = ("yolo_deploy.runner", "yolo_deploy.fork", "concurrent.futures._base")
 
 
 def interrupted(step, handler, work):
@@ -83,7 +82,8 @@ def test_ctrl_c_anywhere_in_predict_loses_no_slot():
 
 
 def test_ctrl_c_anywhere_in_submit_loses_no_place_in_the_queue():
-    runner = HeldBackend().runner()
+    backend = HeldBackend()
+    runner = backend.runner()
 
     def work():
         with suppress(KeyboardInterrupt):
@@ -91,12 +91,21 @@ def test_ctrl_c_anywhere_in_submit_loses_no_place_in_the_queue():
 
     steps = itertools.takewhile(lambda n: interrupted(n, press_ctrl_c, work), itertools.count())
     assert len(list(steps)) > 10
-    runner.close()
-    assert runner._batcher._room.qsize() == 16
+
+    with ThreadPoolExecutor(1) as producer:
+        try:
+            # This first lets the interrupted calls that were queued run, and free their places.
+            assert not wait([runner.submit(IMAGE) for _ in range(16)], PATIENCE).not_done
+            backend.go.clear()
+            admitted = [producer.submit(runner.submit, IMAGE) for _ in range(17)]
+            assert not wait(admitted[:16], PATIENCE).not_done
+            assert wait(admitted[16:], 0.1).not_done
+        finally:
+            backend.go.set()
 
 
 def test_ctrl_c_as_a_stream_starts_leaves_no_thread():
-    runner, before = HeldBackend().runner(), set(threading.enumerate())
+    runner, before = HeldBackend().runner(), source_threads()
 
     def work():
         with suppress(KeyboardInterrupt):
@@ -105,7 +114,24 @@ def test_ctrl_c_as_a_stream_starts_leaves_no_thread():
 
     for step in range(60):
         assert interrupted(step, press_ctrl_c, work)
-        assert set(threading.enumerate()) <= before
+        assert not source_threads() - before
+    assert_scene(runner.submit(IMAGE).result(PATIENCE), 2)
+
+
+def test_close_that_interrupts_a_batch_returns_at_once():
+    class Interrupted(HeldBackend):
+        handler = None
+
+        def run(self, *arguments):
+            if self.handler:
+                self.handler()
+            return super().run(*arguments)
+
+    backend = Interrupted()
+    runner = backend.runner()
+    backend.handler = runner.close
+    assert runner.infer([IMAGE], runner.thresholds()).counts.item() == 3
+    assert backend.freed.wait(PATIENCE)
 
 
 def test_a_callback_may_close_the_runner():
@@ -116,12 +142,6 @@ def test_a_callback_may_close_the_runner():
     backend.go.set()
     assert_scene(queued.result(PATIENCE), 2)
     assert backend.freed.wait(PATIENCE)
-
-
-def run(script, *arguments):
-    environment = os.environ | {"OMP_NUM_THREADS": "2", "OMP_WAIT_POLICY": "passive"}
-    command = [sys.executable, "-c", script, *map(str, arguments)]
-    return subprocess.run(command, env=environment, capture_output=True, text=True, timeout=240)
 
 
 ON_SIGNAL = """
@@ -146,64 +166,12 @@ signal.raise_signal(signal.SIGINT)
 """
 
 
-def test_a_signal_is_handled_after_models_are_replaced(swatch_onnx):
-    command = [sys.executable, "-c", SWAP, swatch_onnx]
+def test_a_signal_is_handled_after_models_are_replaced():
+    command = [sys.executable, "-c", SWAP, MODEL]
     assert subprocess.run(command, capture_output=True, text=True, check=True).stdout == "handled\n"
 
 
 def test_close_in_a_real_signal_handler():
-    result = run(ON_SIGNAL, MODEL)
+    command = [sys.executable, "-c", ON_SIGNAL, MODEL]
+    result = subprocess.run(command, capture_output=True, text=True, timeout=240)
     assert (result.returncode, result.stderr) == (7, "")
-
-
-FORKS = """
-import json, os, signal, sys, yolo_deploy
-model, options, image = sys.argv[1:]
-
-def load():
-    return yolo_deploy.load(model, device="cpu", threads=2, **json.loads(options))
-
-def in_child(work):
-    if not (child := os.fork()):
-        signal.alarm(40)  # ends a child that hangs
-        work()
-        sys.exit(0)
-    assert os.waitpid(child, 0)[1] == 0, work
-
-def use_the_parents():
-    try:
-        runner.submit(image)
-    except yolo_deploy.RuntimeFailure as error:
-        assert "call load() in the child" in str(error)
-        runner.close()
-    else:
-        sys.exit("it ran")
-
-def load_again():
-    global runner
-    runner = load()
-    for found in (runner.predict(image), runner.submit(image).result()):
-        assert found.class_id.tolist() == expected
-
-runner = load()
-expected = runner.predict(image).class_id.tolist()
-in_child(use_the_parents)
-busy = [runner.submit(image) for _ in range(8)]
-in_child(load_again)
-assert all(future.result().class_id.tolist() == expected for future in busy)
-runner.close()
-in_child(lambda: None)
-print(expected)
-"""
-
-
-@pytest.mark.parametrize("runtime", ["onnxruntime", "openvino", "torch"])
-def test_a_forked_child_may_exit_or_load_again(runtime, tmp_path, swatch_checkpoint):
-    model, options = MODEL, {"runtime": runtime}
-    Image.fromarray(IMAGE.repeat(16, 0).repeat(16, 1)).save(image := tmp_path / "scene.png")
-    if runtime == "torch":  # only a large frame starts OpenMP's threads
-        network = {"model": f"{swatches.__file__}:Swatches", "source_size": (512, 512)}
-        model, options = swatch_checkpoint[0], swatches.OPTIONS | network
-    result = run(FORKS, model, json.dumps(options), image)
-    assert result.returncode == 0, result.stderr
-    assert json.loads(result.stdout) == [colour for _, _, colour, _ in lit_cells(2)]

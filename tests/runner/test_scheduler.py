@@ -37,8 +37,21 @@ def until(condition):
         time.sleep(0.001)
 
 
-def until_ready(runner, count):
-    until(lambda: runner._batcher._ready.qsize() == count)
+@pytest.fixture
+def until_ready(runner, monkeypatch):
+    """Wait until this many images have been prepared, beside the one that occupies the slot."""
+    prepared, prepare = [], runner.prepare
+
+    def counted(*arguments):
+        prepared.append(result := prepare(*arguments))
+        return result
+
+    def wait_for(count):
+        until(lambda: len(prepared) > count)
+        time.sleep(0.1)  # lets the last worker queue its image
+
+    monkeypatch.setattr(runner, "prepare", counted)
+    return wait_for
 
 
 class Watched(os.PathLike):
@@ -59,13 +72,27 @@ def test_a_lone_call_runs_without_company(runner, backend):
     assert backend.sizes() == [1, 1]
 
 
-def test_calls_that_wait_together_are_one_batch_with_their_own_options(runner, backend):
+def test_calls_that_wait_together_are_one_batch_with_their_own_options(
+    runner, backend, until_ready
+):
     backend.occupy(runner, scene(0))
     futures = [runner.submit(scene(2), conf) for conf in (0.9, 0.1, 0.7, 1)]
     futures.append(runner.submit(scene(2), classes=[]))
-    until_ready(runner, 5)
+    until_ready(5)
     backend.go.set()
     assert [len(future.result(PATIENCE)) for future in futures] == [1, 3, 2, 0, 0]
+    assert backend.sizes() == [5]
+
+
+def test_a_batch_forms_while_predict_holds_the_slot(runner, backend, until_ready):
+    backend.go.clear()
+    with ThreadPoolExecutor(1) as caller:
+        caller.submit(runner.predict, scene(0))
+        assert backend.batches.get(timeout=PATIENCE) == 1
+        futures = [runner.submit(scene(seed)) for seed in range(5)]
+        until_ready(5)
+        backend.go.set()
+    assert not wait(futures, PATIENCE).not_done
     assert backend.sizes() == [5]
 
 
@@ -91,10 +118,10 @@ def test_a_bad_option_raises_at_once(runner):
         runner.submit(scene(0), conf=7)
 
 
-def test_a_cancelled_call_is_not_run(runner, backend):
+def test_a_cancelled_call_is_not_run(runner, backend, until_ready):
     running = backend.occupy(runner, scene(0))
     futures = [runner.submit(scene(seed)) for seed in range(14)]
-    until_ready(runner, 8)
+    until_ready(8)
     assert not running.cancel()
     assert all(future.cancel() for future in futures[::2])  # some are read already, some not
     backend.go.set()
@@ -139,7 +166,9 @@ def test_a_callback_may_submit_though_the_queue_is_full(runner, backend):
 
 
 @pytest.mark.parametrize("exit_", [SystemExit, KeyboardInterrupt, GeneratorExit])
-def test_a_callback_that_exits_strands_no_call_and_no_callback(runner, backend, caplog, exit_):
+def test_a_callback_that_exits_strands_no_call_and_no_callback(
+    runner, backend, caplog, until_ready, exit_
+):
     def leave(_):
         raise exit_
 
@@ -147,7 +176,7 @@ def test_a_callback_that_exits_strands_no_call_and_no_callback(runner, backend, 
     futures, called = [runner.submit(scene(seed)) for seed in range(12)], threading.Event()
     futures[1].add_done_callback(leave)
     futures[1].add_done_callback(lambda _: called.set())
-    until_ready(runner, 8)
+    until_ready(8)
     backend.go.set()
     for seed, future in enumerate(futures):
         assert_scene(future.result(PATIENCE), seed)
@@ -157,13 +186,15 @@ def test_a_callback_that_exits_strands_no_call_and_no_callback(runner, backend, 
         futures[0].add_done_callback(leave)
 
 
-def test_waiting_tasks_neither_block_the_loop_nor_fill_memory(runner, backend, tmp_path):
+def test_waiting_tasks_neither_block_the_loop_nor_fill_memory(
+    runner, backend, tmp_path, until_ready
+):
     paths = [Watched(tmp_path, seed) for seed in range(60)]
 
     async def main():
         backend.occupy(runner, scene(0))
         tasks = [asyncio.create_task(runner.predict_async(path)) for path in paths]
-        await asyncio.to_thread(until_ready, runner, 8)  # the loop turns while nothing can run
+        await asyncio.to_thread(until_ready, 8)  # the loop turns while nothing can run
         assert 8 <= sum(bool(path.readers) for path in paths) <= 16
         for task in tasks[40:]:
             task.cancel()
@@ -241,6 +272,15 @@ def test_close_finishes_the_queue_and_ends_the_threads(backend):
         runner.submit(scene(0))
     with pytest.raises(RuntimeFailure, match="closed"):
         asyncio.run(runner.predict_async(scene(0)))
+
+
+def test_close_finishes_the_queue_while_another_thread_waits_for_it(runner, backend, until_ready):
+    futures = [backend.occupy(runner, scene(0)), runner.submit(scene(1))]
+    threading.Thread(target=wait, args=[futures]).start()
+    until_ready(1)
+    threading.Timer(0.05, backend.go.set).start()
+    runner.close()
+    assert backend.freed.is_set()
 
 
 def test_a_dropped_runner_finishes_its_calls_and_is_freed_without_the_collector(backend):

@@ -11,7 +11,7 @@ from tests import swatches
 from tests.runner.blocking_backend import MODEL
 from tests.swatches import CELL, GRID
 from yolo_deploy import InputError
-from yolo_deploy.backends.base import Settings
+from yolo_deploy.backends.base import RunOptions
 from yolo_deploy.backends.pytorch import TorchBackend
 from yolo_deploy.runner.class_filter import class_ids
 
@@ -83,7 +83,7 @@ def test_other_classes_take_none_of_max_det(swatch_checkpoint, tmp_path, keys, s
     roomy = yolo_deploy.load(swatch_checkpoint[0], device="cpu", source_size=source_size, **options)
     metadata = replace(roomy.metadata, max_det=2)
     tight = yolo_deploy.Runner(
-        TorchBackend(swatches.Swatches().eval(), metadata, Settings("cpu", "fp32"))
+        TorchBackend(swatches.Swatches().eval(), metadata, RunOptions("cpu", "fp32"))
     )
     image = np.pad(IMAGE, [(8, 8), (0, 0), (0, 0)]) if source_size else IMAGE
 
