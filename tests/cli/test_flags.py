@@ -1,13 +1,21 @@
 import json
+import subprocess
+import sys
+from dataclasses import dataclass
+from typing import Annotated, Literal
 
 import pytest
 import torch
+import typer
 from PIL import Image
+from typer.testing import CliRunner
 
 from tests.swatches import NAMES, Swatches, scene
 from yolo_deploy.cli import flags
 from yolo_deploy.cli.app import COMMANDS
 from yolo_deploy.errors import InputError
+from yolo_deploy.spec.flags import Flag, Options
+from yolo_deploy.spec.options import CheckpointOptions
 
 ONE_VALUE = {"train": "--epochs", "triton": "--output", "doctor": None}
 
@@ -18,12 +26,62 @@ def test_a_second_value_never_silently_wins(cli, command):
     cli(command, "file", flag, "1", f"{flag}=2", fails=f"{flag} takes one value")
 
 
+def test_help_imports_neither_numpy_nor_pytorch():
+    program = """if True:
+        import contextlib, sys
+        sys.modules["numpy"] = sys.modules["torch"] = None
+        from yolo_deploy.cli.app import run
+        for command in ("export", "optimize", "verify", "train"):
+            with contextlib.suppress(SystemExit):
+                run([command, "--help"])
+    """
+    printed = subprocess.check_output([sys.executable, "-c", program], text=True)
+    assert all(flag in printed for flag in ("--throughput", "--max-loss", "--record", "--epochs"))
+
+
+@dataclass(frozen=True, kw_only=True)
+class PaintOptions(Options):
+    coat_count: Annotated[int, Flag("How many coats.", least=1)] = 2
+    colour: Annotated[Literal["red", "blue"] | None, Flag("The colour.")] = None
+    rooms: Annotated[str | list[str] | None, Flag("Where.", "ROOM", parsed_as=list[str])] = None
+    gloss: Annotated[bool, Flag("Off by default.")] = False
+    primer: Annotated[bool | None, Flag("On, off or left open.")] = None
+
+
+def invoke(command, *arguments):
+    app = typer.Typer()
+    app.command()(command)
+    return CliRunner().invoke(app, arguments, catch_exceptions=False)
+
+
+def test_the_fields_of_a_struct_become_flags():
+    given = []
+
+    @flags.takes_options
+    def paint(options: PaintOptions):
+        given.append(options)
+
+    invoke(paint)
+    invoke(paint, "--coat-count", "3", "--colour", "red", "--gloss", "--no-primer")
+    invoke(paint, "--rooms", "hall", "--rooms", "attic")
+    assert given == [
+        PaintOptions(),
+        PaintOptions(coat_count=3, colour="red", gloss=True, primer=False),
+        PaintOptions(rooms=["hall", "attic"]),
+    ]
+    for refused in ("--coat-count=0", "--colour=green", "--no-gloss"):
+        assert invoke(paint, refused).exit_code == 2
+    assert "How many coats." in invoke(paint, "--help").output
+
+
 def model_arguments(*pairs):
     given = {}
-    defaults = dict.fromkeys(["model", "output_layer", "weights_key", "dialect", "names", "imgsz"])
-    flags.takes_checkpoint(lambda options: given.update(options))(
-        **defaults, cfg=None, model_arg=list(pairs)
-    )
+
+    @flags.takes_checkpoint
+    def command(options: CheckpointOptions):
+        given.update(options)
+
+    invoke(command, *(f"--model-arg={pair}" for pair in pairs))
     return given["model_args"]
 
 

@@ -9,9 +9,7 @@ from tests.graphs import edited
 from tests.helpers import DATA
 from tests.swatches import scene
 from yolo_deploy.export import optimize, to_engine
-from yolo_deploy.export.tuning import measuring, search
 from yolo_deploy.images import resize
-from yolo_deploy.measure.footprint import Footprint
 from yolo_deploy.spec.artifacts import read_metadata
 
 FRAME = noise(333, 101)
@@ -71,28 +69,19 @@ def test_the_check_measures_it_on_photos_and_claims_nothing_without(export_swatc
         export(fast_resize=True, images=PHOTOS)
 
 
-@pytest.fixture
-def timed(monkeypatch):
-    """The clock says that the fast resize takes `timed["fast"]` of a call's time."""
-    timed = {"fast": 0.5, "shapes": set()}
-
-    def time_rounds(passed, frames, batch, on_round):
-        timed["shapes"] |= {frame.shape for frame in frames}
-        return [[timed["fast"] if each.metadata.fast_resize else 1] * 10 for each in passed]
-
-    monkeypatch.setattr(measuring, "time_rounds", time_rounds)
-    monkeypatch.setattr(search, "footprint", lambda *_: Footprint(1, 100))
-    return timed
-
-
+@pytest.mark.usefixtures("no_fresh_processes")
 @pytest.mark.parametrize(("share", "chosen"), [(0.5, True), (0.99, False)])
-def test_optimize_tries_it_on_the_photos_at_their_own_size(
-    swatch_onnx, tmp_path, timed, share, chosen
-):
-    timed["fast"] = share
-    result = optimize(swatch_onnx, path := tmp_path / "m.onnx", images=PHOTOS, device="cpu")
+def test_optimize_tries_it_on_the_photos_at_their_own_size(swatch_onnx, tmp_path, share, chosen):
+    shapes = set()
+
+    def timer(runners, images, batch):
+        shapes.update(image.shape for image in images)
+        return [[share if runner.metadata.fast_resize else 1] * 10 for runner in runners]
+
+    path = tmp_path / "m.onnx"
+    result = optimize(swatch_onnx, path, images=PHOTOS, device="cpu", timer=timer)
     last = result.candidates[-1]
-    assert timed["shapes"] == {PHOTOS[0].shape}
+    assert shapes == {PHOTOS[0].shape}
     assert (last.passes[-1], last.chosen, last.agreement) == ("fast-resize", chosen, 1)
     assert last.speedup == pytest.approx(1 / share)
     assert ("less than the 3%" in (last.passed_over or "")) is not chosen
@@ -100,9 +89,11 @@ def test_optimize_tries_it_on_the_photos_at_their_own_size(
     assert read_metadata(path).parity.resize_error == (1 if chosen else None)
 
 
-def test_optimize_keeps_it_and_can_be_told_not_to_try(swatch_onnx, tmp_path, timed):
+@pytest.mark.usefixtures("no_fresh_processes")
+def test_optimize_keeps_it_and_can_be_told_not_to_try(swatch_onnx, tmp_path):
     source = edited(swatch_onnx, tmp_path / "source.onnx", fast_resize=True)
-    assert optimize(source, tmp_path / "kept.onnx", device="cpu").metadata.fast_resize
-    result = optimize(source, tmp_path / "m.onnx", images=PHOTOS, device="cpu", fast_resize=False)
+    options = {"device": "cpu", "timer": lambda runners, *_: [[1] * 10 for _ in runners]}
+    assert optimize(source, tmp_path / "kept.onnx", **options).metadata.fast_resize
+    result = optimize(source, tmp_path / "m.onnx", images=PHOTOS, fast_resize=False, **options)
     assert not result.metadata.fast_resize
     assert not any("fast-resize" in each.passes for each in result.candidates)

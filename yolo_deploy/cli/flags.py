@@ -1,19 +1,20 @@
-"""The flags that several commands share."""
+"""The flags that several commands share, and the building of flags from options structs."""
 
 import ast
+import dataclasses
 import functools
 import inspect
 import json
-import re
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, get_args
 
 from typer import Option
 
 from yolo_deploy.backends.table import RUNTIMES
 from yolo_deploy.errors import InputError
+from yolo_deploy.spec.flags import Options
 from yolo_deploy.spec.kinds import LIMITS
 from yolo_deploy.spec.options import CheckpointOptions
 
@@ -36,7 +37,7 @@ Threads = Annotated[int | None, Option(min=1, help="CPU threads for inference.")
 Images = Annotated[
     Path | None, Option(help="An image, a folder or a glob. [default: generated images]")
 ]
-Tolerance = Annotated[float, Option(help="Scales the parity check's limits.")]
+Output = Annotated[Path | None, Option("--output", "-o", help="OUT.onnx or OUT.engine.")]
 Data = Annotated[
     Path,
     Option(
@@ -48,6 +49,57 @@ Split = Annotated[
     str | None, Option(help="The part of the data to use. [default: test, or else val]")
 ]
 Plot = Annotated[Path | None, Option(metavar="FILE.png", help="Also draw a chart.")]
+
+
+Command = Callable[..., None]
+
+
+def takes_options(command: Command) -> Command:
+    """Give a command a flag for each field of the `Options` struct that it takes."""
+    parameters = list(inspect.signature(command).parameters.values())
+    (struct,) = (each for each in parameters if dataclasses.is_dataclass(each.annotation))
+    kind: type[Options] = struct.annotation
+    added = [_parameter(field) for field in dataclasses.fields(kind)]
+    return _gathering(command, struct.name, kind, added)
+
+
+def takes_checkpoint(command: Command) -> Command:
+    """Give a command the flags that describe a checkpoint, as its `CheckpointOptions` parameter."""
+    parameters = inspect.signature(command).parameters.values()
+    (name,) = (each.name for each in parameters if each.annotation is CheckpointOptions)
+    added = list(inspect.signature(_checkpoint_options).parameters.values())
+    return _gathering(command, name, _checkpoint_options, added)
+
+
+def _parameter(field: dataclasses.Field[Any]) -> inspect.Parameter:
+    """The parameter from which Typer makes a field's flag."""
+    kind, flag = get_args(field.type)
+    # A switch that is off by default needs no --no-NAME.
+    names = ["--" + field.name.replace("_", "-")] if field.default is False else []
+    option = Option(*names, help=flag.help, metavar=flag.metavar, min=flag.least)
+    return inspect.Parameter(
+        field.name,
+        inspect.Parameter.POSITIONAL_OR_KEYWORD,
+        default=field.default,
+        annotation=Annotated[flag.parsed_as or kind, option],
+    )
+
+
+def _gathering(
+    command: Command, name: str, gather: Callable[..., object], added: list[inspect.Parameter]
+) -> Command:
+    """Show Typer the `added` parameters, and pass `gather`'s result for them as `name`."""
+
+    @functools.wraps(command)
+    def wrapper(**given: Any) -> None:
+        gathered = gather(**{each.name: given.pop(each.name) for each in added})
+        command(**given, **{name: gathered})
+
+    own = [each for each in inspect.signature(command).parameters.values() if each.name != name]
+    parameters = [*own, *added]
+    wrapper.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+    wrapper.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+    return wrapper
 
 
 def _checkpoint_options(
@@ -96,22 +148,6 @@ def _checkpoint_options(
     )
 
 
-def takes_checkpoint(command: Callable[..., None]) -> Callable[..., None]:
-    """Give a command the flags that describe a checkpoint, gathered in its `options` parameter."""
-    shared = inspect.signature(_checkpoint_options).parameters
-    own = [p for p in inspect.signature(command).parameters.values() if p.name != "options"]
-
-    @functools.wraps(command)
-    def wrapper(**given: Any) -> None:
-        options = _checkpoint_options(**{name: given.pop(name) for name in shared})
-        command(options=options, **given)
-
-    parameters = [*own, *shared.values()]
-    wrapper.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
-    wrapper.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
-    return wrapper
-
-
 def split_commas(values: Sequence[str] | None) -> list[str]:
     """A flag may be repeated, or hold a list."""
     return list(dict.fromkeys(part.strip() for value in values or [] for part in value.split(",")))
@@ -125,11 +161,11 @@ def parse_counts(flag: str, values: Sequence[str] | None) -> list[int]:
     return [int(part) for part in parts]
 
 
-def parse_size(text: str) -> tuple[int, int]:
-    """The width and height that --source-size gives."""
-    if not (match := re.fullmatch(r"\s*(\d+)\s*[xX\u00d7]\s*(\d+)\s*", text)):
-        raise InputError(f"--source-size takes WIDTHxHEIGHT, such as 1920x1080, not {text!r}")
-    return int(match[1]), int(match[2])
+def required_output(output: Path | None) -> Path:
+    """The value of `Output`, which must have been given."""
+    if output is None:
+        raise InputError("say what to write with -o OUT.onnx or -o OUT.engine")
+    return output
 
 
 def _model_arguments(pairs: Sequence[str]) -> dict[str, object]:

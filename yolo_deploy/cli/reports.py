@@ -25,7 +25,7 @@ def describe_checks(metadata: Metadata) -> str:
 
 
 def describe_parity(parity: Parity) -> str:
-    """A line for the whole, and an indented line for each step."""
+    """A summary line, and an indented line for each step of the check."""
     where = " and ".join(parity.runtimes) or f"{parity.runtime} on {parity.device}"
     facts = [f"{where} in {parity.precision}", counted(parity.images, "image")]
     if 0 < len(parity.batch_sizes) < (parity.largest_batch or 0):
@@ -57,7 +57,7 @@ def describe_parity(parity: Parity) -> str:
 
 
 def describe_expected(expected: Expected) -> str:
-    """A line for the whole, and indented lines for what differs and what was not tested."""
+    """A summary line, and indented lines for what differs and what was not tested."""
     network = f" with the network of {expected.network}" if expected.network else ""
     lines = [
         f"checked against {expected.file}{network}: {counted(expected.images, 'image')}",
@@ -84,14 +84,16 @@ def describe_float_layers(metadata: Metadata) -> str:
 
 
 def _describe_agreement(parity: Parity) -> str:
-    if not parity.reference_detections:
-        return "none in these images; --images takes yours"
-    kept = _share(parity.matched_detections, parity.reference_detections)
-    text = f"over conf {parity.conf:g}, {kept} of the reference's match"
-    if parity.own_detections:
-        text += (
-            f", and {_share(parity.matched_own_detections or 0, parity.own_detections)} of its own"
-        )
+    theirs, ours = parity.reference_detections, parity.own_detections
+    if not theirs:
+        return "the source finds none in these images; give your own with --images"
+    over = f"over conf {parity.conf:g}"
+    if ours and parity.agreement == 1:
+        return f"all {ours} {over} match the source's"
+    text = f"{over}, the file finds {_share(parity.matched_detections, theirs)} of the source's"
+    if ours:
+        confirmed = _share(parity.matched_own_detections or 0, ours)
+        text += f", and the source finds {confirmed} of the file's"
     return text
 
 

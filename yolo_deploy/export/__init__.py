@@ -1,6 +1,145 @@
-"""From a module to ONNX, and from ONNX to a tuned file or a TensorRT engine, always checked."""
+"""From a module to ONNX, and from ONNX to a tuned file or a TensorRT engine, always checked.
 
-from yolo_deploy.export.job import to_engine, to_onnx
-from yolo_deploy.export.tuning.api import optimize
+The work is done in `build` and `tuning`. They need optional packages, so each function here
+imports them only when it is called.
+"""
+
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, cast
+
+from yolo_deploy.errors import InputError
+from yolo_deploy.export.options import ExportOptions, OptimizeOptions, check_output
+from yolo_deploy.extras import require
+from yolo_deploy.files import StrPath
+from yolo_deploy.spec.kinds import FileKind
+from yolo_deploy.spec.metadata import Metadata
+from yolo_deploy.spec.names import Names
+from yolo_deploy.spec.options import CheckpointOptions, ImageSize
+
+if TYPE_CHECKING:
+    from torch import nn
+
+    from yolo_deploy.export.tuning import Optimization, Timer
 
 __all__ = ["optimize", "to_engine", "to_onnx"]
+
+
+def to_onnx(
+    module: "nn.Module",
+    path: StrPath,
+    *,
+    dialect: StrPath,
+    names: Names | None = None,
+    imgsz: ImageSize | None = None,
+    output_layer: str | Sequence[str] | None = None,
+    **options: Any,
+) -> Metadata:
+    """Export a module, which is left as it was. Nothing is written unless the checks pass.
+
+    Args:
+        module: Takes float `[N, 3, H, W]`, and returns the grid of each image.
+        path: The `.onnx` file to write.
+        dialect: The name of a built-in dialect, or a `.toml` file.
+        names: The class names: a list, a file or `"voc"`.
+        imgsz: The size that the module was trained at: a side, or (width, height).
+        output_layer: The submodules whose outputs to take in place of what `forward` returns.
+        options: The fields of `ExportOptions`, which are the flags of `yolo-deploy export`.
+
+    Returns:
+        The metadata that the file carries, with the record of its checks.
+
+    Raises:
+        InputError: An argument is wrong, the module cannot be traced, or a check fails.
+        RuntimeFailure: A package is missing, or a runtime fails.
+    """
+    settings = ExportOptions(**options)
+    if FileKind.of(Path(path)) is not FileKind.ONNX:
+        raise InputError(f"to_onnx writes an .onnx file, not {path}")
+    require("torch")
+    require("onnx_ir")
+    from yolo_deploy.export.build import export
+    from yolo_deploy.export.source import from_checkpoint
+    from yolo_deploy.networks.checkpoint import from_module
+
+    checkpoint = from_module(
+        module, {"dialect": dialect, "names": names, "imgsz": imgsz, "output_layer": output_layer}
+    )
+    return export(from_checkpoint(checkpoint), Path(path), settings)
+
+
+def to_engine(onnx_path: StrPath, path: StrPath, **options: Any) -> Metadata:
+    """Build an engine, FP16 by default, and its sidecar. It needs no PyTorch.
+
+    Args:
+        onnx_path: A file that `export` or `to_onnx` wrote.
+        path: The `.engine` file to write.
+        options: The fields of `ExportOptions`, which are the flags of `yolo-deploy export`.
+
+    Returns:
+        The sidecar's metadata. Its `parity` is None if there was no GPU to run the engine on.
+
+    Raises:
+        InputError: An argument is wrong, or a check fails.
+        RuntimeFailure: A package is missing, or the builder fails.
+    """
+    if FileKind.of(Path(path)) is not FileKind.ENGINE:
+        raise InputError(f"to_engine writes an .engine file, not {path}")
+    return export_file(Path(onnx_path), Path(path), ExportOptions(**options))
+
+
+def export_file(
+    source: Path,
+    output: Path,
+    options: ExportOptions | None = None,
+    checkpoint: CheckpointOptions | None = None,
+) -> Metadata:
+    """Export a checkpoint or an `.onnx` file, as `yolo-deploy export` does."""
+    check_output(output)  # before the slow import of PyTorch
+    from yolo_deploy.export.source import open_source
+
+    opened = open_source(source, checkpoint or {})
+    require("onnx_ir")
+    from yolo_deploy.export.build import export
+
+    return export(opened, output, options or ExportOptions())
+
+
+def optimize(
+    source: StrPath,
+    path: StrPath,
+    /,
+    *,
+    on_step: Callable[[str, float], None] = lambda step, done: None,
+    timer: "Timer | None" = None,
+    **options: Any,
+) -> "Optimization":
+    """Build, check and time variants of a model here, and write the fastest that holds.
+
+    A lead within the timing noise does not count, so a tie goes to the more exact variant.
+
+    Args:
+        source: A checkpoint, or an FP32 `.onnx` file, which needs no PyTorch.
+        path: The `.onnx` or `.engine` file to write.
+        on_step: Called with what is being done, and the share of the run that is over.
+        timer: Replaces the built-in timing. `timer(runners, images, batch)` returns a list for
+            each Runner, with its milliseconds in each round.
+        options: The flags of `yolo-deploy optimize`, such as `batch`, `threads`, `device`,
+            `images`, `data`, `split` and `max_loss`. They are the fields of `OptimizeOptions`
+            and of `CheckpointOptions`.
+
+    Returns:
+        The written file's `metadata`, and the `candidates` with what was measured of each.
+
+    Raises:
+        InputError: An argument is wrong, or no candidate holds. Nothing is written.
+        RuntimeFailure: A package is missing, or an engine is asked for and there is no GPU.
+    """
+    described = {name: options.pop(name, None) for name in CheckpointOptions.__annotations__}
+    checkpoint, settings = cast(CheckpointOptions, described), OptimizeOptions(**options)
+    check_output(Path(path))
+    require("onnx_ir")
+    require("onnxruntime")  # it measures layers, whichever runtime wins
+    from yolo_deploy.export.tuning import tune
+
+    return tune(Path(source), Path(path), settings, checkpoint, on_step, timer)

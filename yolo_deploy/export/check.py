@@ -1,30 +1,40 @@
-"""Holding an artifact against its source, in every runtime that may serve it."""
+"""Checking an artifact against its source, in every runtime that may run it.
+
+`Checker` is the checking half of an export. `verify` uses it on a file that already exists.
+"""
 
 import logging
-import math
 import os
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Self
 
 import numpy as np
 from msgspec import structs
 
 from yolo_deploy.backends import table
-from yolo_deploy.errors import InputError, RuntimeFailure, counted
-from yolo_deploy.export.images import at_network_size, sampled
+from yolo_deploy.errors import InputError, RuntimeFailure, counted, option
+from yolo_deploy.export.images import (
+    at_network_size,
+    distinct,
+    listed_images,
+    or_generated,
+    sampled,
+)
+from yolo_deploy.export.options import CheckOptions, VerifyOptions
+from yolo_deploy.export.source import open_source
 from yolo_deploy.extras import require
-from yolo_deploy.files import StrPath
+from yolo_deploy.files import require_writable
 from yolo_deploy.images.preprocess import to_frame
 from yolo_deploy.images.read import ImageLike
 from yolo_deploy.images.resize import resample
 from yolo_deploy.images.views import Pixels
 from yolo_deploy.runner.fingerprint import take_fingerprint
-from yolo_deploy.runner.loading import run_artifact
+from yolo_deploy.runner.loading import load, options_for, run_artifact
 from yolo_deploy.runner.runner import Runner
-from yolo_deploy.spec.kinds import FileKind
-from yolo_deploy.spec.metadata import Expected, Metadata
+from yolo_deploy.spec.artifacts import read_metadata, sidecar, update_metadata
+from yolo_deploy.spec.kinds import LIMITS, FileKind
+from yolo_deploy.spec.metadata import Expected, Metadata, Parity
+from yolo_deploy.spec.options import CheckpointOptions
 from yolo_deploy.spec.spec import Spec
 from yolo_deploy.spec.tensors import IMAGES, RESIZED
 from yolo_deploy.verify.baseline import Baseline, digest
@@ -34,38 +44,32 @@ from yolo_deploy.verify.parity import ParityError, check_parity
 log = logging.getLogger(__name__)
 
 
-@dataclass(frozen=True)
 class Checker:
-    """What artifacts must equal: a baseline, which may itself have given the user's detections."""
+    """Compares artifacts with one baseline."""
 
-    baseline: Baseline
-    tolerance: float
-    expected: Expected | None  # the record of the baseline's pass of `--expect`
-    photos: Sequence[Path] = ()  # those of `--expect`, on which artifacts are compared too
+    def __init__(self, baseline: Baseline, metadata: Metadata, options: CheckOptions) -> None:
+        """With `options.expect`, the baseline itself must first give the user's detections."""
+        self.baseline, self.tolerance = baseline, options.tolerance
+        self.expected: Expected | None = metadata.expected
+        self._expect_photos: list[Path] = []  # artifacts are compared on these too
+        if options.expect:
+            file = read_expected(options.expect, metadata.max_det)
+            log.info("Comparing %s with the detections in %s", baseline.name, file.path.name)
+            self.expected = check_expected(baseline, metadata, file)
+            self._expect_photos = list(dict.fromkeys(each.path.resolve() for each in file.photos))
 
-    @classmethod
-    def of(
-        cls, baseline: Baseline, metadata: Metadata, expect: StrPath | None, tolerance: float
-    ) -> Self:
-        """Checks the options and runs `--expect` now, before the slow work."""
-        if not 0 < tolerance < math.inf:
-            raise InputError(f"tolerance must be a positive number, not {tolerance}")
-        if not expect:
-            return cls(baseline, tolerance, metadata.expected)
-        file = read_expected(expect, metadata.max_det)
-        log.info("Comparing %s with the detections in %s", baseline.name, file.path.name)
-        record = check_expected(baseline, metadata, file)
-        return cls(baseline, tolerance, record, [photo.path.resolve() for photo in file.photos])
-
-    def by_runtime(
+    def in_every_runtime(
         self, path: Path, metadata: Metadata, images: Sequence[ImageLike]
-    ) -> list[Metadata]:
-        """The records of a pass in each runtime that `load` may use, the default first.
+    ) -> tuple[dict[str, Parity], bytes]:
+        """Check a file in each runtime that `load` may use. The default runtime must pass.
 
-        The default runtime must not disagree. Another that does is recorded as failed, and a
-        runtime that cannot load the file is recorded as unverified, unless none can.
+        Returns:
+            The record of each runtime that passed, the default first, and the file's fingerprint
+            in that first runtime. Every record lists the runtimes that gave wrong results, and
+            those that could not load the file.
         """
-        passes, unloadable, failed = [], {}, {}
+        passed: dict[str, Parity] = {}
+        unloadable, failed = {}, {}
         rows = table.usable(FileKind.of(path), metadata)
         ways: list[tuple[str | None, str | None]] = [(row.runtime, row.device) for row in rows]
         for runtime, device in ways or [(None, None)]:  # with none, loading says what to install
@@ -77,25 +81,26 @@ class Checker:
                 continue
             try:
                 with runner:
-                    passes.append(self.in_runner(runner, path, images))
-                metadata = passes[0]  # the other runtimes are compared with the default's record
+                    parity = self.in_runner(runner, path, images)
+                    if not passed:
+                        fingerprint = take_fingerprint(runner)
+                        # The other runtimes are compared with the first one's record.
+                        metadata = structs.replace(metadata, parity=parity)
+                passed[where] = parity
             except (ParityError, RuntimeFailure) as error:
-                if not passes or runtime == ways[0][0]:
+                if not passed or runtime == ways[0][0]:
                     raise
-                failed[where] = (
-                    str(error).partition("\n")[0].removeprefix(f"parity failed: in {where}, ")
-                )
-        if not passes:
+                reason = str(error).partition("\n")[0]
+                failed[where] = reason.removeprefix(f"parity failed: in {where}, ")
+
+        if not passed:
             raise next(iter(unloadable.values()))
         for where, failure in unloadable.items():
             log.warning("It is marked unverified in %s, which cannot load it: %s", where, failure)
         for where, reason in failed.items():
             log.warning("The file gives wrong results in %s: %s", where, reason)
         gaps = {"unverified_in": tuple(unloadable), "failed_in": tuple(failed)}
-        return [
-            structs.replace(each, parity=each.parity and structs.replace(each.parity, **gaps))
-            for each in passes
-        ]
+        return {where: structs.replace(each, **gaps) for where, each in passed.items()}, fingerprint
 
     def in_runner(
         self,
@@ -103,59 +108,175 @@ class Checker:
         path: Path,
         images: Sequence[ImageLike],
         batch_sizes: Sequence[int] | None = None,
-    ) -> Metadata:
-        """The runner's metadata with the records of a pass. Raises `InputError` otherwise."""
+    ) -> Parity:
+        """Check the file at `path` as this Runner runs it. Raises `ParityError` if it fails."""
         metadata, where = runner.metadata, f"{runner.runtime} on {runner.device}"
         images = [*images, *self._further_photos(images, metadata)]
         count = counted(len(images), "image")
         log.info("Checking against %s in %s, with %s", self.baseline.name, where, count)
         resize = _graph_resize(path, runner.spec) if metadata.source_size else None
-        parity = check_parity(runner, self.baseline, images, self.tolerance, resize, batch_sizes)
-        return structs.replace(
-            metadata, parity=parity, expected=self.expected, fingerprint=take_fingerprint(runner)
-        )
+        return check_parity(runner, self.baseline, images, self.tolerance, resize, batch_sizes)
 
     def _further_photos(self, images: Sequence[ImageLike], metadata: Metadata) -> list[ImageLike]:
-        """The photos of `--expect` that are not among the images and did not calibrate INT8."""
+        """The photos of `expect` that are not among the images and did not calibrate INT8."""
         given = {Path(image).resolve() for image in images if isinstance(image, str | os.PathLike)}
         return [
             photo
-            for photo in sampled([each for each in dict.fromkeys(self.photos) if each not in given])
+            for photo in sampled([each for each in self._expect_photos if each not in given])
             if digest(at_network_size(photo, metadata.spec)) not in metadata.calibration
         ]
 
 
-def combined(passes: Sequence[Metadata]) -> Metadata:
-    """The first's metadata, with a record that names every runtime and has the worst figures."""
-    records = [each.parity for each in passes if each.parity]
-    first = records[0]
+def merge(*records: Parity) -> Parity:
+    """One record with the worst figures of all, which names the first's runtime as its own.
+
+    The runtimes that failed or were not checked are taken from the last record.
+    """
+    first, last = records[0], records[-1]
     resize_errors = [each.resize_error for each in records if each.resize_error is not None]
-    parity = structs.replace(
+    return structs.replace(
         min(records, key=lambda record: record.agreement or 0),
         runtime=first.runtime,
         device=first.device,
         precision=first.precision,
         faint_misses=first.faint_misses,
         runtimes=tuple(dict.fromkeys(name for record in records for name in record.runtimes)),
-        unverified_in=records[-1].unverified_in,
-        failed_in=records[-1].failed_in,
+        unverified_in=last.unverified_in,
+        failed_in=last.failed_in,
         score_error=max(record.score_error for record in records),
         box_error=max(record.box_error for record in records),
         resize_error=max(resize_errors, default=None),
     )
-    # Other runtimes are held to the fingerprint of the precision that the file is stored in.
-    stored = (x for x in passes if x.parity and x.parity.precision == x.precision)
-    return structs.replace(
-        passes[0], parity=parity, fingerprint=next(stored, passes[0]).fingerprint
-    )
 
 
 def _graph_resize(path: Path, spec: Spec) -> Callable[[Pixels], Pixels]:
+    """A function that resizes an image as the graph of a file with a `source_size` does."""
     # An engine shows no inner tensor, but the sums are exact, so NumPy's are the same.
     if FileKind.of(path) is FileKind.ENGINE:
-        return lambda frame: to_frame(frame, spec.size, spec.dialect, resample)
+        return lambda pixels: to_frame(pixels, spec.size, spec.dialect, resample)
     require("onnx_ir")
     from yolo_deploy.passes.onnx_file import read_part, session_of
 
     session = session_of(read_part(path, IMAGES, RESIZED))
-    return lambda frame: session.run(None, {IMAGES: frame[None]})[0][0].astype(np.uint8)
+    return lambda pixels: session.run(None, {IMAGES: pixels[None]})[0][0].astype(np.uint8)
+
+
+def verify(path: Path, options: VerifyOptions, checkpoint: CheckpointOptions) -> Metadata:
+    """Check an existing file, and return its metadata with only this run's records.
+
+    With `options.record`, the records are stored in the file. An engine's sidecar takes them even
+    without it, where it can be written. Raises `InputError` if any runtime gives wrong results.
+    """
+    if FileKind.of(path) is FileKind.CHECKPOINT:
+        raise InputError(f"verify checks an .onnx or .engine file, not {path}")
+    stored, against = read_metadata(path), options.against
+    if options.record:
+        _require_recordable(path)
+    checkpoint = options_for(against or path, [against or path], checkpoint)
+    metadata = structs.replace(stored, expected=None)
+    if options.runtime and stored.parity:  # a runtime that failed is tried again if it is named
+        metadata = structs.replace(metadata, parity=structs.replace(stored.parity, failed_in=()))
+
+    if against:
+        baseline = _baseline(path, stored, against, checkpoint)
+        checker = Checker(baseline, metadata, options)
+        images = _images_to_verify(listed_images(options.images), stored, baseline)
+        checked = _check_as_asked(checker, path, metadata, images, options)
+    else:  # the file's own network stands in for its source
+        precision = options.precision or stored.precision
+        with load(path, runtime=options.runtime, device=options.device, precision=precision) as own:
+            checker = Checker(Baseline.of(path.name, own), metadata, options)
+            checked = _check_as_asked(checker, path, metadata, [], options)
+    failed_in = checked.failed_in
+    if not against:  # a file that agrees with itself has passed no parity check
+        checked = structs.replace(checked, parity=None)
+
+    if options.record:
+        update_metadata(path, _records(stored, checked))
+    elif stored.engine:
+        try:
+            _require_recordable(path)
+            update_metadata(path, _records(stored, checked))
+        except InputError as error:
+            log.warning("The engine passed, but that is not recorded: %s", error)
+    if failed_in:
+        raise ParityError(f"parity failed: it gives wrong results in {' and '.join(failed_in)}.")
+    return checked
+
+
+def _baseline(
+    path: Path, metadata: Metadata, against: Path, checkpoint: CheckpointOptions
+) -> Baseline:
+    source = open_source(against, checkpoint, metadata.spec)
+    if differences := _differences(metadata.spec, source.metadata.spec):
+        raise InputError(f"{path} and {against} differ in {', '.join(differences)}")
+    if source.metadata.input_size not in (metadata.spec.size, metadata.input_size):
+        raise InputError(f"{against} takes {source.metadata.input_size}, and {path} does not")
+    return source.baseline()
+
+
+def _differences(first: Spec, second: Spec) -> list[str]:
+    one, other = (structs.asdict(spec) | structs.asdict(spec.dialect) for spec in (first, second))
+    return [key for key in one if key not in ("dialect", "name") and one[key] != other[key]]
+
+
+def _images_to_verify(
+    images: Sequence[ImageLike], metadata: Metadata, baseline: Baseline
+) -> Sequence[ImageLike]:
+    """INT8 is judged on real images, each once, and on none that calibrated it."""
+    if LIMITS[metadata.precision] and LIMITS[baseline.precision]:
+        return or_generated(images, metadata)
+    by_digest = distinct(images, metadata.spec)
+    unseen = [image for key, image in by_digest.items() if key not in metadata.calibration]
+    if not unseen:
+        raise InputError(
+            f"INT8 is judged on images that did not calibrate it: give {option('images', 'DIR')}"
+        )
+    return unseen
+
+
+def _check_as_asked(
+    checker: Checker,
+    path: Path,
+    metadata: Metadata,
+    images: Sequence[ImageLike],
+    options: VerifyOptions,
+) -> Metadata:
+    """Check in the runtime, device and precision that were named, or else in every runtime."""
+    named = options.runtime, options.device, options.precision
+    records: list[Parity] = []
+    if not any(named):
+        parities, fingerprint = checker.in_every_runtime(path, metadata, images)
+        records += parities.values()
+    # A file that was tuned to run in another precision, such as BF16, is checked in that too.
+    if any(named) or (metadata.tuning and metadata.tuning.precision != metadata.precision):
+        with run_artifact(path, metadata, *named) as runner:
+            records.insert(0, checker.in_runner(runner, path, images))
+            fingerprint = take_fingerprint(runner)
+    return structs.replace(
+        metadata, parity=merge(*records), expected=checker.expected, fingerprint=fingerprint
+    )
+
+
+def _require_recordable(path: Path) -> None:
+    file = sidecar(path) if FileKind.of(path) is FileKind.ENGINE else path
+    if not os.access(file, os.W_OK):
+        raise InputError(f"{file} is read-only")
+    require_writable(file.resolve())
+
+
+def _records(stored: Metadata, checked: Metadata) -> dict[str, object]:
+    """What this run adds to the metadata. A runtime that it did not try keeps its old outcome."""
+    records: dict[str, object] = {"expected": checked.expected} if checked.expected else {}
+    if not (parity := checked.parity):
+        return records
+    if before := stored.parity:
+        tried = {*parity.passed_in, *parity.failed_in}
+        parity = structs.replace(
+            parity,
+            passed_earlier=tuple(each for each in before.passed_in if each not in tried),
+            failed_in=parity.failed_in + tuple(x for x in before.failed_in if x not in tried),
+        )
+    if parity.precision == stored.precision:  # `load` compares with the stored precision's
+        records["fingerprint"] = checked.fingerprint
+    return records | {"parity": parity}

@@ -26,11 +26,9 @@ def choose_builder(asked: Builder | None, architecture: str | None = None) -> Li
     Only `tensorrt-rtx` builds for an `architecture`, such as "7.5", in place of the GPU at hand.
 
     Raises:
-        InputError: There is no such builder, or it cannot build for that architecture.
+        InputError: The builder cannot build for that architecture.
         RuntimeFailure: None is installed and can build here.
     """
-    if asked not in (None, *BUILDERS):
-        raise InputError(f"builder must be {' or '.join(BUILDERS)}, not {asked!r}")
     if architecture:
         trt = library(asked or "tensorrt-rtx")
         if architecture not in (known := architectures(trt)):
@@ -51,7 +49,7 @@ def choose_builder(asked: Builder | None, architecture: str | None = None) -> Li
 
 
 def architectures(trt: Library) -> dict[str, Any]:
-    """Those that a builder can target by name, such as "7.5", each with the builder's own value."""
+    """The GPU architectures that a builder can target, such as "7.5", with its enum for each."""
     members = trt.api.ComputeCapability.__members__ if trt.rtx else {}
     matches = (re.fullmatch(r"SM(\d+)(\d)", name) for name in members)
     return {f"{match[1]}.{match[2]}": members[match[0]] for match in matches if match}
@@ -133,7 +131,7 @@ def _configure(trt: Library, builder: Any, level: int | None, architecture: str 
 def _add_profiles(
     trt: Library, builder: Any, config: Any, metadata: Metadata, throughput: bool
 ) -> None:
-    """Each takes every batch size, since Triton and other programs may use just one of them."""
+    """Let every profile take every batch size, since Triton may use only one of the profiles."""
     most = metadata.max_batch
     for tuned in sorted({1, most}) if throughput else [1]:
         profile = builder.create_optimization_profile()
@@ -148,7 +146,7 @@ def _cache_file(description: str) -> Path:
 
 
 def _attach_cache(config: Any, file: Path) -> Any:
-    """The stored cache or, if TensorRT will not have it, an empty one."""
+    """Attach the stored timing cache, or an empty cache if TensorRT refuses the stored one."""
     for stored in (file.read_bytes() if file.exists() else b"", b""):
         cache = config.create_timing_cache(stored)
         if cache is not None and config.set_timing_cache(cache, False):

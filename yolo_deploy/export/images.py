@@ -1,15 +1,14 @@
-"""The images of an export: those that INT8 is fitted to, and those that the check runs on."""
+"""The images of an export: those that calibrate INT8, and those that the check runs on."""
 
 import logging
 import os
 from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import NamedTuple
 
 import numpy as np
 from PIL import Image
 
-from yolo_deploy.errors import InputError, counted
+from yolo_deploy.errors import InputError, counted, option
 from yolo_deploy.files import StrPath
 from yolo_deploy.images.find import find_files, spread
 from yolo_deploy.images.preprocess import to_frame
@@ -26,17 +25,10 @@ log = logging.getLogger(__name__)
 Images = StrPath | Iterable[ImageLike]
 
 GENERATED_IMAGES = 6
-MOST_IMAGES = 128  # for each job
+MOST_IMAGES = 128  # for calibration, and again for the check
 MOST_CALIBRATION_PIXELS = 8_000_000  # a layer's output is held for all the images at once
 THUMBNAIL = 16  # pixels a side
-LEAST_DIFFERENCE = 0.03  # of a thumbnail's range, which some pixel of it must differ by
-
-
-class Division(NamedTuple):
-    """Different images, in two sets."""
-
-    calibration: list[Pixels]  # at the network's size
-    unseen: list[ImageLike]
+LEAST_DIFFERENCE = 0.03  # of a thumbnail's range: two images differ if one pixel differs by more
 
 
 def listed_images(images: Images | None) -> Sequence[ImageLike]:
@@ -47,12 +39,12 @@ def listed_images(images: Images | None) -> Sequence[ImageLike]:
 
 
 def or_generated(images: Sequence[ImageLike], metadata: Metadata) -> Sequence[ImageLike]:
-    """These images or, if there are none, textures."""
+    """The images, or generated textures if there are none."""
     return images if len(images) else textured(metadata.input_size, GENERATED_IMAGES)
 
 
 def sampled(images: Sequence[ImageLike], most: int = MOST_IMAGES) -> Sequence[ImageLike]:
-    """At most so many, evenly spread."""
+    """At most `most` of the images, evenly spread."""
     if len(images) > most:
         log.info("Using %d of the %d images", most, len(images))
     return spread(images, most)
@@ -64,7 +56,7 @@ def at_network_size(image: ImageLike, spec: Spec) -> Pixels:
 
 
 def distinct(images: Sequence[ImageLike], spec: Spec) -> dict[str, ImageLike]:
-    """By digest, without copies, even re-encoded ones, or further frames of a still scene."""
+    """The images by digest, leaving out any that looks like an earlier one, as a copy does."""
     kept: dict[str, ImageLike] = {}
     thumbnails = np.empty((len(images), 3 * THUMBNAIL**2), np.int16)
     for image in images:
@@ -77,16 +69,19 @@ def distinct(images: Sequence[ImageLike], spec: Spec) -> dict[str, ImageLike]:
     return kept
 
 
-def divide(images: Sequence[ImageLike], spec: Spec) -> Division:
-    """Every other image calibrates, as far as memory allows, and the rest judge the result."""
+def split_for_int8(images: Sequence[ImageLike], spec: Spec) -> tuple[list[Pixels], list[ImageLike]]:
+    """Return the calibration images, at the network's size, and the images for the check.
+
+    Every other image calibrates, as far as memory allows. The two lists share no image.
+    """
     different = list(distinct(sampled(images, 2 * MOST_IMAGES), spec).values())
     if len(different) < 2 * LEAST_IMAGES:
         raise InputError(
             "INT8 is calibrated on half of your images and judged on the other half. Give at "
-            f"least {2 * LEAST_IMAGES} different ones with --images DIR, not "
+            f"least {2 * LEAST_IMAGES} different ones with {option('images')}, not "
             f"{counted(len(different), 'image')}; 100 or more are better. Images that look the "
             "same count as one."
         )
     most = max(MOST_CALIBRATION_PIXELS // (spec.size.width * spec.size.height), LEAST_IMAGES)
     calibration = [at_network_size(image, spec) for image in spread(different[1::2], most)]
-    return Division(calibration, different[::2])
+    return calibration, different[::2]

@@ -1,9 +1,12 @@
 """Tracing a network into an ONNX graph, from `network_input` to `network_output`."""
 
 import ast
+import io
+import logging
 import re
+import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, redirect_stderr
 
 import onnx_ir as ir
 import torch
@@ -11,7 +14,6 @@ from torch import nn
 
 from yolo_deploy.backends.torch_detector import Flat
 from yolo_deploy.errors import InputError
-from yolo_deploy.export.quiet import quiet
 from yolo_deploy.graph.builder import FLOAT, OPSET, Builder
 from yolo_deploy.spec.spec import Spec
 from yolo_deploy.spec.tensors import NETWORK_INPUT, NETWORK_OUTPUT, NETWORK_PREFIX
@@ -68,8 +70,20 @@ def _export(network: nn.Module, spec: Spec) -> ir.Graph:
 
 
 @contextmanager
+def quiet() -> Iterator[None]:
+    """Silence the exporter, which logs its own workings and prints whole graphs when it fails."""
+    previous = logging.root.manager.disable
+    logging.disable(logging.ERROR)
+    try:
+        with warnings.catch_warnings(action="ignore"), redirect_stderr(io.StringIO()):
+            yield
+    finally:
+        logging.disable(previous)
+
+
+@contextmanager
 def _epsilons_kept(graph: ir.Graph) -> Iterator[None]:
-    """The optimizer takes `x + 1e-8` for `x + 0`, so it sees such an `Add` as a `Sum`."""
+    """Disguise each `Add` of a scalar as a `Sum`, or the optimizer would drop `x + 1e-8`."""
     for node in graph:
         with_scalar = any(x and not x.shape for x in node.inputs)  # or of a shape not yet known
         if node.op_type == "Add" and node.outputs[0].dtype == FLOAT and with_scalar:

@@ -14,7 +14,7 @@ import yolo_deploy
 from tests.helpers import DATA
 from tests.runner.blocking_backend import MODEL, HeldBackend
 from tests.swatches import CELL, NAMES, lit_cells, scene
-from yolo_deploy.export.triton.repository import write_repository
+from yolo_deploy.export.triton import write_repository
 
 
 class TritonError(SimpleNamespace):

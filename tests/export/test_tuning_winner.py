@@ -3,8 +3,7 @@
 import numpy as np
 import pytest
 
-from yolo_deploy.export.tuning.candidates import Candidate
-from yolo_deploy.export.tuning.winner import Timed, choose
+from yolo_deploy.export.tuning import Candidate, choose
 
 
 def timed(name, rounds):
@@ -12,7 +11,7 @@ def timed(name, rounds):
     runtime, precision, *passes = name.split()
     row = Candidate(runtime=runtime, device="cpu", precision=precision, passes=tuple(passes))
     row.latency_ms = float(np.median(rounds))
-    return Timed(row, rounds)
+    return row, rounds
 
 
 @pytest.mark.parametrize(
@@ -37,8 +36,8 @@ def timed(name, rounds):
 def test_only_a_clear_lead_wins(others, winner, rival):
     load = np.geomspace(1, 3, 20)  # it slows all candidates alike, and so is no noise
     rows = {name: timed(name, ms * load) for name, ms in ({"ort fp32": 100} | others).items()}
-    assert choose(list(rows.values())) is rows[winner].candidate
-    reasons = [row.candidate.passed_over for row in rows.values() if row.candidate.passed_over]
+    assert choose(dict(rows.values())) is rows[winner][0]
+    reasons = [row.passed_over for row, _ in rows.values() if row.passed_over]
     assert [rival in reason for reason in reasons] == ([True] if rival else [])
 
 
@@ -49,11 +48,12 @@ def test_only_a_clear_lead_wins(others, winner, rival):
 def test_chance_never_wins_and_a_real_gain_always_does(noise, time, wins):
     chosen = []
     for plain, lossy in np.random.default_rng(0).lognormal(0, noise, (100, 2, 60)):
-        chosen.append(choose([timed("ort fp32", plain), timed("ort int8", time * lossy)]))
+        chosen.append(choose(dict([timed("ort fp32", plain), timed("ort int8", time * lossy)])))
     assert sum(row.precision == "int8" for row in chosen) == wins
 
 
 @pytest.mark.parametrize(("swing", "precision"), [(1.01, "int8"), (1.3, "fp32")])
 def test_the_same_lead_counts_on_a_quiet_machine_and_not_on_a_noisy_one(swing, precision):
     rounds = [90 * swing, 90 / swing] * 5
-    assert choose([timed("ort fp32", [100] * 10), timed("ort int8", rounds)]).precision == precision
+    times = dict([timed("ort fp32", [100] * 10), timed("ort int8", rounds)])
+    assert choose(times).precision == precision

@@ -15,9 +15,11 @@ import yolo_deploy
 from tests.swatches import OPTIONS, Swatches, assert_scene, scene
 from yolo_deploy import YoloDeployError
 from yolo_deploy.export import to_engine, to_onnx
+from yolo_deploy.export.check import Checker
 from yolo_deploy.passes import onnx_file
 from yolo_deploy.runner.doctor import gpu_names
 from yolo_deploy.spec.artifacts import read_metadata
+from yolo_deploy.verify.parity import ParityError
 
 
 def contents(folder):
@@ -139,7 +141,8 @@ def test_large_twin_boxes_are_one_in_fp16(tmp_path):
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        (["-o", "m.trt"], "-o OUT.onnx"),
+        (["-o", "m.trt"], "end in .onnx or .engine"),
+        ([], "-o OUT.onnx"),
         (["-o", "m.onnx", "--precision", "int8"], "--images"),
         (["-o", "m.onnx", "--max-det", 3], "--max-det is built into"),
         (["-o", "m.onnx", "--source-size", "1080p"], "WIDTHxHEIGHT"),
@@ -157,6 +160,37 @@ def test_bad_flags_write_nothing(cli, swatch_onnx, tmp_path, monkeypatch, argume
     monkeypatch.chdir(tmp_path)
     cli("export", swatch_onnx, *arguments, fails=message)
     assert contents(tmp_path) == {}
+
+
+@pytest.mark.parametrize(
+    ("outcomes", "kept"),
+    [
+        (["partly", "fails", "passes"], 2),
+        (["fails", "partly", "partly"], 1),
+        (["partly", "fails", "fails"], 0),
+        (["passes"], 0),
+    ],
+)
+def test_a_fallback_that_passes_in_every_runtime_is_preferred(
+    cli, convolutional, scenes, tmp_path, monkeypatch, outcomes, kept
+):
+    in_runner, files = Checker.in_runner, {}  # each fallback's file, by its layers in float
+
+    def scripted(checker, runner, path, images):
+        files.setdefault(runner.metadata.float_layers, path.read_bytes())
+        outcome = outcomes[list(files).index(runner.metadata.float_layers)]
+        if outcome == "fails" or (outcome == "partly" and runner.runtime == "openvino"):
+            raise ParityError("parity failed")
+        return in_runner(checker, runner, path, images)
+
+    monkeypatch.setattr(Checker, "in_runner", scripted)
+    path = tmp_path / "m.onnx"
+    cli("export", convolutional, "-o", path, "--precision", "int8", "--images", scenes)
+    float_layers, graph = list(files.items())[kept]
+    assert len(files) == len(outcomes)
+    assert path.read_bytes().startswith(graph)
+    assert read_metadata(path).float_layers == float_layers
+    assert bool(read_metadata(path).failed_in) == (outcomes[kept] == "partly")
 
 
 def test_conf_is_stored_as_a_default_that_a_call_can_change(cli, swatch_onnx, tmp_path):

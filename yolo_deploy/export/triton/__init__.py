@@ -1,1 +1,0 @@
-"""Serving an artifact with Triton."""
