@@ -7,28 +7,25 @@ from typing import NamedTuple
 
 from yolo_deploy.datasets import Sample, open_labels
 from yolo_deploy.datasets.sample import without
-from yolo_deploy.errors import InputError
+from yolo_deploy.errors import InputError, option
+from yolo_deploy.training.options import DEFAULT_HOLD_OUT
 
-HOLD_OUT = 0.1
 
-
-class Division(NamedTuple):
-    """No image is on both sides."""
+class TrainingData(NamedTuple):
+    """The images to train on and to validate on. No image is in both lists."""
 
     training: list[Sample]
     validation: list[Sample]  # empty only if the caller holds nothing out
     validation_name: str
 
 
-def divide(
+def split_data(
     path: Path, split: str | None, val_split: str | None, hold_out: float | None
-) -> Division:
+) -> TrainingData:
     """Validate on `val_split`, or else on the data's val split, or else on a share of `split`.
 
     `hold_out` is that share. Giving it leaves the data's own val split aside.
     """
-    if hold_out is not None and (val_split or not 0 <= hold_out < 1):
-        raise InputError("--hold-out is a share from 0 to below 1, in place of --val-split")
     data = open_labels(path)
     split = data.split_to_train(split)
     samples = data.read(split)
@@ -44,14 +41,14 @@ def divide(
         if not any(map(_has_objects, validation)):
             raise InputError(f"{data.describe(chosen)} holds no object to find")
         if training := without(samples, validation):
-            return Division(training, validation, chosen)
+            return TrainingData(training, validation, chosen)
         if val_split:
             raise InputError(f"every training image is also in {data.describe(chosen)}")
-    return _hold_out(samples, HOLD_OUT if hold_out is None else hold_out)
+    return _hold_out(samples, DEFAULT_HOLD_OUT if hold_out is None else hold_out)
 
 
-def _hold_out(samples: Sequence[Sample], share: float) -> Division:
-    """The same images in every format and run. No class loses its last training image."""
+def _hold_out(samples: Sequence[Sample], share: float) -> TrainingData:
+    """Hold out the same images in every run, but never the last training image of a class."""
     wanted = max(1, round(share * len(samples))) if share else 0
     shuffled = sorted(samples, key=lambda sample: hashlib.sha256(_name(sample)).digest())
     classes_seen: set[str | int] = set()
@@ -64,10 +61,11 @@ def _hold_out(samples: Sequence[Sample], share: float) -> Division:
     first = next(filter(_has_objects, spare), None)
     if wanted and not first:
         raise InputError(
-            "there are too few labelled images to hold any out; --hold-out 0 trains on them all"
+            "there are too few labelled images to hold any out; "
+            f"{option('hold_out', 0)} trains on them all"
         )
     validation = sorted(spare, key=lambda sample: sample is not first)[:wanted]
-    return Division(without(samples, validation), validation, "held-out")
+    return TrainingData(without(samples, validation), validation, "held-out")
 
 
 def _name(sample: Sample) -> bytes:

@@ -16,7 +16,7 @@ from yolo_deploy.backends import driver
 from yolo_deploy.backends.base import Settings
 from yolo_deploy.backends.pytorch import best_device, torch_device
 from yolo_deploy.datasets.sample import are_unnamed, class_names
-from yolo_deploy.errors import InputError, RuntimeFailure
+from yolo_deploy.errors import InputError, RuntimeFailure, option
 from yolo_deploy.files import require_file, require_writable, staged
 from yolo_deploy.images.find import spread
 from yolo_deploy.images.read import read_picture
@@ -28,9 +28,9 @@ from yolo_deploy.networks.trained import DIALECT, PAPER_BACKBONE, Blueprint
 from yolo_deploy.spec.names import read_names
 from yolo_deploy.spec.spec import Size, Spec
 from yolo_deploy.training.finetune import start_empty, start_from
-from yolo_deploy.training.holdout import Division
-from yolo_deploy.training.options import DEFAULT_BACKBONE, Options
-from yolo_deploy.training.trainer import Recipe, Trainer
+from yolo_deploy.training.holdout import TrainingData
+from yolo_deploy.training.options import DEFAULT_BACKBONE, TrainOptions
+from yolo_deploy.training.trainer import Hyperparameters, Trainer
 
 log = logging.getLogger(__name__)
 
@@ -54,12 +54,12 @@ class Run:
     the first epoch writes the weights as they are, but never in place of an existing `output`.
     """
 
-    def __init__(self, data: Division, output: Path, options: Options) -> None:
+    def __init__(self, data: TrainingData, output: Path, options: TrainOptions) -> None:
         self.data, self.output, self.options = data, output, options
         self.resume_file = output.with_name(output.name + ".resume")
         self.watched = data.validation or spread(data.training, WATCHED_IMAGES)
         self.blueprint = _blueprint(data, options)
-        self.recipe = _recipe(options, self.blueprint)
+        self.settings = _hyperparameters(options, self.blueprint)
         self.device = torch_device(Settings(options.device or _default_device(), "fp32"))
         self.identity = self._identify()
         self.best: Epoch | None = None
@@ -73,13 +73,13 @@ class Run:
         """Train, and yield each epoch. `on_step` gets the steps done and the steps in all."""
         state = self._read_resume_file()
         spec, network = self.blueprint.spec, self._first_network(resuming=bool(state))
-        trainer = Trainer(network, spec, self.recipe, self.data.training, self.device)
+        trainer = Trainer(network, spec, self.settings, self.data.training, self.device)
         if state:
             log.info("Resuming after epoch %d", state["epoch"])
             trainer.restore(state)
             self.best = Epoch(*state["best"])
 
-        for number in range(state.get("epoch", 0) + 1, self.recipe.epochs + 1):
+        for number in range(state.get("epoch", 0) + 1, self.settings.epochs + 1):
             try:
                 epoch = self._run_epoch(trainer, number, on_step)
             except (KeyboardInterrupt, SystemExit):
@@ -100,7 +100,7 @@ class Run:
         self, trainer: Trainer, number: int, on_step: Callable[[int, int], None]
     ) -> Epoch:
         with RuntimeFailure.explaining(
-            f"epoch {number} failed (try another --batch)", RuntimeError, ValueError
+            f"epoch {number} failed (try another {option('batch')})", RuntimeError, ValueError
         ):
             loss = trainer.run_epoch(number, on_step)
         found = map(trainer.detect, self.watched)
@@ -113,13 +113,13 @@ class Run:
         return latest
 
     def _first_network(self, *, resuming: bool) -> nn.Module:
-        torch.manual_seed(self.recipe.seed)
+        torch.manual_seed(self.settings.seed)
         logging.getLogger("timm").setLevel(logging.ERROR)  # it warns of the classifier that we drop
-        download = self.recipe.pretrained and not (resuming or self.options.weights)
+        download = self.settings.pretrained and not (resuming or self.options.start)
         network = self.blueprint.build(pretrained=download)
         start_empty(network, self.blueprint.spec)
-        if self.options.weights and not resuming:
-            source = open_checkpoint(self.options.weights, {})
+        if self.options.start and not resuming:
+            source = open_checkpoint(self.options.start, {})
             start_from(network, self.blueprint.spec, source.network.state_dict(), source.spec)
         return network
 
@@ -129,12 +129,12 @@ class Run:
             [(ascii(sample.image.name), sample.labels, sample.boxes.tolist()) for sample in side]
             for side in (self.data.training, self.data.validation)
         ]
-        settings = [self.blueprint.backbone, self.blueprint.spec, self.recipe, labels]
-        start = self.options.weights.read_bytes() if self.options.weights else b""
-        return hashlib.sha256(msgspec.json.encode(settings) + start).hexdigest()
+        inputs = [self.blueprint.backbone, self.blueprint.spec, self.settings, labels]
+        start = self.options.start.read_bytes() if self.options.start else b""
+        return hashlib.sha256(msgspec.json.encode(inputs) + start).hexdigest()
 
     def _check_output(self) -> None:
-        output, weights = self.output, self.options.weights
+        output, weights = self.output, self.options.start
         if output.suffix.lower() != ".safetensors":
             raise InputError(f"the output must end in .safetensors, not {output}")
         require_writable(output)
@@ -145,13 +145,13 @@ class Run:
         if self.options.overwrite or (run := _unfinished_run(output)) == self.identity:
             return
         cause = "is from an unfinished run with other data or settings" if run else "already exists"
-        raise InputError(f"{output} {cause}. Write to another file, or pass --overwrite.")
+        raise InputError(f"{output} {cause}. Write to another file, or pass {option('overwrite')}.")
 
     def _read_resume_file(self) -> dict[str, Any]:
         """The state to go on from, which is empty for a new run."""
         if not self.resume_file.exists():
             return {}
-        step = f"cannot resume from {self.resume_file} (--overwrite starts again)"
+        step = f"cannot resume from {self.resume_file} ({option('overwrite')} starts again)"
         try:
             with InputError.explaining(step, Exception):
                 state = dict(torch.load(self.resume_file, "cpu", weights_only=True))
@@ -202,13 +202,15 @@ def _unfinished_run(path: Path) -> str | None:
 def _read_start(path: Path) -> Blueprint:
     require_file(path)
     if not (blueprint := trained.read_blueprint(path)):
-        raise InputError(f"--weights takes a checkpoint that `train` wrote, and {path} is not one")
+        raise InputError(
+            f"{option('weights')} takes a checkpoint that `train` wrote, and {path} is not one"
+        )
     return blueprint
 
 
-def _blueprint(data: Division, options: Options) -> Blueprint:
-    if options.weights:
-        start = _read_start(options.weights)
+def _blueprint(data: TrainingData, options: TrainOptions) -> Blueprint:
+    if options.start:
+        start = _read_start(options.start)
         backbone, usual = start.backbone, start.spec
         side, grid, boxes = usual.size.width, usual.columns, usual.dialect.boxes
     else:
@@ -217,7 +219,10 @@ def _blueprint(data: Division, options: Options) -> Blueprint:
     side = options.imgsz or side
     samples = [*data.training, *data.validation]
     if not options.names and are_unnamed(samples):
-        log.info("The labels have no class names, so the classes are numbered. --names gives some.")
+        log.info(
+            "The labels have no class names, so the classes are numbered. %s gives some.",
+            option("names"),
+        )
     spec = Spec(
         dialect=structs.replace(DIALECT, boxes=options.boxes or boxes),
         names=read_names(options.names) if options.names else class_names(samples),
@@ -227,8 +232,8 @@ def _blueprint(data: Division, options: Options) -> Blueprint:
     return Blueprint(backbone=backbone, spec=spec)
 
 
-def _recipe(options: Options, blueprint: Blueprint) -> Recipe:
-    return Recipe(
+def _hyperparameters(options: TrainOptions, blueprint: Blueprint) -> Hyperparameters:
+    return Hyperparameters(
         epochs=options.epochs,
         batch=options.batch,
         lr=options.lr or (1e-4 if blueprint.backbone == PAPER_BACKBONE else 2e-3),

@@ -27,7 +27,7 @@ WEIGHT_DECAY = 0.05
 MAX_GRADIENT_NORM = 10.0
 
 
-class Recipe(msgspec.Struct, frozen=True, kw_only=True):
+class Hyperparameters(msgspec.Struct, frozen=True, kw_only=True):
     """How a network is trained."""
 
     epochs: int
@@ -45,19 +45,19 @@ class Trainer:
         self,
         network: nn.Module,
         spec: Spec,
-        recipe: Recipe,
+        settings: Hyperparameters,
         samples: Sequence[Sample],
         device: torch.device,
     ) -> None:
-        self.network, self.spec, self.recipe, self.device = network, spec, recipe, device
-        groups = parameter_groups(self.network, self.spec, pretrained=recipe.pretrained)
+        self.network, self.spec, self.settings, self.device = network, spec, settings, device
+        groups = parameter_groups(self.network, self.spec, pretrained=settings.pretrained)
         self.network.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
-        self.optimizer = torch.optim.AdamW(groups, recipe.lr, weight_decay=WEIGHT_DECAY)
+        self.optimizer = torch.optim.AdamW(groups, settings.lr, weight_decay=WEIGHT_DECAY)
         self.steps_taken = 0
         self.scaler = torch.GradScaler(device.type, enabled=device.type == "cuda")
         self.batches = DataLoader(
-            Examples(samples, self.spec, augment=recipe.augment),
-            min(recipe.batch, len(samples)),
+            Examples(samples, self.spec, augment=settings.augment),
+            min(settings.batch, len(samples)),
             shuffle=True,
             drop_last=True,
             num_workers=min(8, os.cpu_count() or 1) if device.type == "cuda" else 0,
@@ -66,15 +66,15 @@ class Trainer:
     def run_epoch(self, number: int, on_step: Callable[[int, int], None]) -> float:
         """Return the mean loss. `on_step` gets the steps done and the steps of all epochs."""
         # A seed for each epoch makes a resumed run equal an unbroken one.
-        torch.manual_seed(self.recipe.seed * 100_003 + number)
+        torch.manual_seed(self.settings.seed * 100_003 + number)
         self.network.train()
-        steps = len(self.batches) * self.recipe.epochs
+        steps = len(self.batches) * self.settings.epochs
         losses = []
         for step, (images, target) in enumerate(self.batches, len(self.batches) * (number - 1)):
             warming = min((step + 1) / (WARM_UP * steps), 1)
             cooling = (1 + math.cos(math.pi * step / steps)) / 2
             for group in self.optimizer.param_groups:
-                group["lr"] = self.recipe.lr * group["share"] * warming * cooling
+                group["lr"] = self.settings.lr * group["share"] * warming * cooling
             losses.append(self._step(images.to(self.device), target.to(self.device)))
             on_step(step + 1, steps)
         loss = float(torch.stack(losses).mean())
