@@ -1,0 +1,1 @@
+from yolo_deploy.export.trace import quiet as quiet  # SHIM
