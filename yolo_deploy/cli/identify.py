@@ -10,17 +10,11 @@ from typer import Argument, Option
 from yolo_deploy.cli import flags
 from yolo_deploy.cli.console import progress, say, show, show_json, show_table
 from yolo_deploy.datasets import read_labels
-from yolo_deploy.errors import InputError, counted
+from yolo_deploy.errors import InputError
 from yolo_deploy.extras import require
 from yolo_deploy.files import require_file, require_writable, staged
-from yolo_deploy.identify import (
-    Identity,
-    Match,
-    identify_from_detections,
-    identify_from_labels,
-)
-from yolo_deploy.identify.network import Network
-from yolo_deploy.identify.variations import LIST_KEYS
+from yolo_deploy.identify import Identification, identify_from_detections, identify_from_labels
+from yolo_deploy.identify.network import RawNetwork
 from yolo_deploy.spec.dialects import to_toml
 from yolo_deploy.spec.kinds import FileKind
 from yolo_deploy.spec.names import read_names
@@ -68,7 +62,6 @@ def command(
         _refuse_to_replace(output, overwrite)
         require_writable(output)
 
-    found: Match | Identity
     if expect:
         expected = read_expected(expect)
         network, names = _open(path, options)
@@ -80,22 +73,20 @@ def command(
         with _steps() as on_step:
             found = identify_from_labels(network, samples, names, max_images, on_step)
 
-    untested = found.untested if isinstance(found, Match) else LIST_KEYS
-    text = None if found.failure else f"# {_summary(found)}\n{to_toml(found.spec, untested)}"
+    text = None if found.failure else f"# {found.summary}\n{to_toml(found.spec, found.untested)}"
     if output and text:
         _refuse_to_replace(output, overwrite)  # the search takes long enough for a file to appear
         with staged(output) as scratch:
             scratch.write_text(text, encoding="utf-8")
     if json:
         show_json(_as_json(found, text))
-    elif isinstance(found, Identity):
-        rows = [(name, f"{score:.4f}") for name, score in found.ranking]
-        show_table(["dialect", f"mAP on {found.images} images"], rows)
+    elif data:
+        _show_ranking(found)
     if not text:
         raise InputError(f"no dialect fits: {found.failure}.")
     if not json:
         show(text.rstrip())
-    _say_what_is_open(found, names)
+    _say_what_is_open(found, names, from_labels=bool(data))
     say(
         f"Wrote {output}. Pass it as --dialect."
         if output
@@ -108,7 +99,7 @@ def _refuse_to_replace(output: Path, overwrite: bool) -> None:
         raise InputError(f"{output} already exists. Choose another name, or add --overwrite.")
 
 
-def _open(path: Path, options: CheckpointOptions) -> tuple[Network, tuple[str, ...] | None]:
+def _open(path: Path, options: CheckpointOptions) -> tuple[RawNetwork, tuple[str, ...] | None]:
     """The network, and its class names if the user or the checkpoint gives them."""
     require_file(path)
     require("torch")
@@ -128,27 +119,26 @@ def _steps() -> Iterator[Callable[[str], None]]:
         bar.update(task, description="Identifying", total=1, completed=1)
 
 
-def _summary(found: Match | Identity) -> str:
-    if isinstance(found, Identity):
-        return f"mAP {found.map_11point:.4f} on {counted(found.images, 'labelled image')}."
-    ties = f", except for {counted(found.near_ties, 'near tie')}" if found.near_ties else ""
-    return (
-        f"Gives your {counted(found.boxes, 'detection')} at conf {found.conf:.3g}, to within "
-        f"{found.score_error:.1e} in scores and {found.box_error:.1e} in boxes{ties}."
-    )
+def _as_json(found: Identification, text: str | None) -> dict[str, object]:
+    return found.figures | {
+        "failure": found.failure,
+        "indistinguishable": found.indistinguishable,
+        "fits": not found.failure,
+        "dialect_file": text,
+    }
 
 
-def _as_json(found: Match | Identity, text: str | None) -> dict[str, object]:
-    fields = {key: value for key, value in found._asdict().items() if key != "spec"}
-    if isinstance(found, Identity):
-        fields["ranking"] = [{"dialect": name, "map_11point": ap} for name, ap in found.ranking]
-    return fields | {"fits": not found.failure, "dialect_file": text}
+def _show_ranking(found: Identification) -> None:
+    rows = [(row["dialect"], f"{row['map_11point']:.4f}") for row in found.figures["ranking"]]
+    show_table(["dialect", f"mAP on {found.figures['images']} images"], rows)
 
 
-def _say_what_is_open(found: Match | Identity, names: tuple[str, ...] | None) -> None:
+def _say_what_is_open(
+    found: Identification, names: tuple[str, ...] | None, *, from_labels: bool
+) -> None:
     for other in found.indistinguishable:
         say(f"On these images, it cannot be told apart from: {other}")
-    if isinstance(found, Match):
+    if not from_labels:
         if not names:
             say("Detections do not show the class names: check `names`, or give --names.")
         return

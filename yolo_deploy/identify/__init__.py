@@ -1,6 +1,10 @@
-"""Finding the dialect of a network, from its own detections or from labelled images."""
+"""Finding the dialect of a network, from its own detections or from labelled images.
 
-from yolo_deploy.identify.from_detections import Match, identify_from_detections
-from yolo_deploy.identify.from_labels import Identity, identify_from_labels
+`search` holds the procedure. `detections` and `labels` are the two kinds of evidence that it uses.
+"""
 
-__all__ = ["Identity", "Match", "identify_from_detections", "identify_from_labels"]
+from yolo_deploy.identify.detections import identify_from_detections
+from yolo_deploy.identify.labels import identify_from_labels
+from yolo_deploy.identify.search import Identification
+
+__all__ = ["Identification", "identify_from_detections", "identify_from_labels"]

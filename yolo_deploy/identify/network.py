@@ -1,4 +1,4 @@
-"""A network whose dialect is not known yet."""
+"""A network whose dialect is not known yet: the shapes that its output may have, and running it."""
 
 import math
 from collections.abc import Sequence
@@ -11,8 +11,8 @@ import numpy as np
 from msgspec import structs
 from numpy.typing import NDArray
 
-from yolo_deploy.errors import InputError
-from yolo_deploy.identify.variations import FEEDING_KEYS, FRAMING_KEYS, Change, only
+from yolo_deploy.errors import InputError, option
+from yolo_deploy.identify.search_space import PREPROCESSING_KEYS, RESIZE_KEYS, Change, only
 from yolo_deploy.images.preprocess import to_frame
 from yolo_deploy.images.read import read_picture
 from yolo_deploy.images.views import Pixels
@@ -27,8 +27,8 @@ BATCH = 8
 LARGEST_OUTPUT = 1e6  # a wrong normalisation can blow a network up
 
 
-class Network(Protocol):
-    """What the search needs of a checkpoint."""
+class RawNetwork(Protocol):
+    """A network without its preprocessing and decoding. `networks.network.Network` is one."""
 
     @property
     def size(self) -> Size:
@@ -50,31 +50,32 @@ class Network(Protocol):
         """`[N, channels, H, W]` to `[N, width]`."""
 
 
-class Outputs:
-    """Runs the network once for each image and way of feeding it, however often it is decoded."""
+class OutputCache:
+    """Runs the network once for each image and preprocessing, however often it is decoded."""
 
-    def __init__(self, network: Network) -> None:
+    def __init__(self, network: RawNetwork) -> None:
         self.network = network
         self._outputs: dict[tuple[Dialect, Path], Floats] = {}
-        self._framed = lru_cache(maxsize=200)(self._frame)
+        self._resized = lru_cache(maxsize=200)(self._resize)
 
-    def of(self, images: Sequence[Path], dialect: Dialect) -> list[Floats]:
-        """The flat output for each image."""
-        feeding, framing = only(dialect, FEEDING_KEYS), only(dialect, FRAMING_KEYS)
-        new = [image for image in dict.fromkeys(images) if (feeding, image) not in self._outputs]
+    def get(self, images: Sequence[Path], dialect: Dialect) -> list[Floats]:
+        """The flat output for each image, when it is preprocessed as the dialect says."""
+        preprocessing, resizing = only(dialect, PREPROCESSING_KEYS), only(dialect, RESIZE_KEYS)
+        new = [each for each in dict.fromkeys(images) if (preprocessing, each) not in self._outputs]
         for start in range(0, len(new), BATCH):
             batch = new[start : start + BATCH]
-            pixels = np.stack([self._framed(image, framing) for image in batch])
-            outputs = np.nan_to_num(self.network.run(reference.normalise(pixels, feeding)))
+            pixels = np.stack([self._resized(image, resizing) for image in batch])
+            outputs = self.network.run(reference.normalise(pixels, preprocessing))
+            outputs = np.nan_to_num(outputs).clip(-LARGEST_OUTPUT, LARGEST_OUTPUT)
             for image, output in zip(batch, outputs, strict=True):
-                self._outputs[feeding, image] = output.clip(-LARGEST_OUTPUT, LARGEST_OUTPUT)
-        return [self._outputs[feeding, image] for image in images]
+                self._outputs[preprocessing, image] = output
+        return [self._outputs[preprocessing, image] for image in images]
 
-    def _frame(self, image: Path, framing: Dialect) -> Pixels:
-        return to_frame(read_picture(image), self.network.size, framing)
+    def _resize(self, image: Path, dialect: Dialect) -> Pixels:
+        return to_frame(read_picture(image), self.network.size, dialect)
 
 
-def shapes(network: Network, names: Sequence[str] | None, least_classes: int = 1) -> list[Spec]:
+def shapes(network: RawNetwork, names: Sequence[str] | None, least_classes: int = 1) -> list[Spec]:
     """A spec for each way to cut the output into cells, boxes and classes, and to order it."""
     known = network.known or Conventions(Dialect(name="identified"))
     width = math.prod(network.shape)
@@ -100,7 +101,8 @@ def shapes(network: Network, names: Sequence[str] | None, least_classes: int = 1
         classes_wanted = len(names) if names else f"at least {least_classes}"
         raise InputError(
             f"the network's output, {list(network.shape)} for each {network.size} image, is no "
-            f"grid of boxes and {classes_wanted} classes. Check --names and --imgsz."
+            f"grid of boxes and {classes_wanted} classes. "
+            f"Check {option('names')} and {option('imgsz')}."
         )
     return [spec for spec in found if spec.cells >= FEWEST_CELLS] or found
 

@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
 from msgspec import structs
+from PIL import Image
 
 from tests.helpers import assert_same_rows, table
 from tests.random_dialects import (
@@ -15,7 +16,9 @@ from tests.random_dialects import (
 )
 from yolo_deploy import InputError
 from yolo_deploy.identify import identify_from_detections
-from yolo_deploy.identify.list_rules import find_list_rules
+from yolo_deploy.identify.detections import DetectionEvidence, find_list_rules
+from yolo_deploy.identify.search import search
+from yolo_deploy.spec import reference
 from yolo_deploy.spec.dialects import read_dialect, to_toml
 from yolo_deploy.spec.spec import Dialect, Size, Spec
 from yolo_deploy.verify.expected import read_expected
@@ -58,10 +61,10 @@ def test_a_random_dialect_is_found_from_random_weights(identify, photos, seed):
     network = RandomNetwork(spec, rng, gain=pick(rng, 0.02, 1, 1, 2), flat=pick(rng, True, False))
     conf = threshold_for(network, spec, photos)
     lists = detections(network, spec, photos, conf)
-    match = identify(network, lists)
-    assert match.failure is None
+    found = identify(network, lists)
+    assert found.failure is None
     for ours, theirs in zip(
-        detections(network, match.spec, photos, match.conf), lists, strict=True
+        detections(network, found.spec, photos, found.figures["conf"]), lists, strict=True
     ):
         ours, theirs = (table(x)[(x.boxes[:, 2:] > x.boxes[:, :2]).all(1)] for x in (ours, theirs))
         assert_same_rows(ours, theirs, atol=1e-2)
@@ -75,10 +78,10 @@ def test_values_that_are_on_no_list_are_fitted_and_rounded(identify, photos):
 
 
 def test_what_the_photos_cannot_show_is_listed(identify, photos):
-    match = identify(*plain(photos, size_unit="cell", size_sqrt=True), PLAIN.names)
-    assert "any iou from 0 to 1" not in match.indistinguishable  # a cell's two boxes overlap
-    assert "clip_before_nms = true" in match.indistinguishable
-    assert not any("resize" in other for other in match.indistinguishable)
+    found = identify(*plain(photos, size_unit="cell", size_sqrt=True), PLAIN.names)
+    assert "any iou from 0 to 1" not in found.indistinguishable  # a cell's two boxes overlap
+    assert "clip_before_nms = true" in found.indistinguishable
+    assert not any("resize" in other for other in found.indistinguishable)
 
 
 def test_a_rule_that_the_lists_leave_open_gets_its_usual_value(identify, photos):
@@ -89,10 +92,10 @@ def test_a_rule_that_the_lists_leave_open_gets_its_usual_value(identify, photos)
     spec = structs.replace(PLAIN, dialect=dialect)
     network = RandomNetwork(spec, np.random.default_rng(0), flat=False)
     conf = threshold_for(network, spec, photos, boxes=1)
-    match = identify(network, detections(network, spec, photos, conf), PLAIN.names)
-    assert (match.spec.dialect.nms_scope, match.spec.dialect.iou) == ("class", 0.5)
-    assert {"nms_scope", "iou"} <= set(match.untested)
-    assert 'nms_scope = "class"  # untested' in to_toml(match.spec, match.untested)
+    found = identify(network, detections(network, spec, photos, conf), PLAIN.names)
+    assert (found.spec.dialect.nms_scope, found.spec.dialect.iou) == ("class", 0.5)
+    assert {"nms_scope", "iou"} <= set(found.untested)
+    assert 'nms_scope = "class"  # untested' in to_toml(found.spec, found.untested)
 
 
 @pytest.mark.parametrize("seed", range(40))
@@ -114,6 +117,25 @@ def test_any_rule_that_is_written_wrongly_is_marked(photos, tmp_path, seed):
     found, _ = find_list_rules(comparison, spec)
     wrong = {key for key, value in rules.items() if getattr(found.dialect, key) != value}
     assert wrong <= set(untested_rules(comparison, found))
+
+
+def test_the_search_needs_only_outputs_and_no_network(photos, tmp_path):
+    dialect = structs.replace(PLAIN.dialect, layout="classes-first", size_sqrt=True)
+    spec = structs.replace(PLAIN, dialect=dialect)
+    rng = np.random.default_rng(0)
+    planted = {path: rng.uniform(0, 1, spec.output_width) for path in photos}
+    lists = [
+        reference.detect(output, spec, 0.1, dialect.iou).in_pixels(Image.open(path).size)
+        for path, output in planted.items()
+    ]
+    expected = read_expected(write_expected(tmp_path / "mine.jsonl", photos, lists))
+    evidence = DetectionEvidence(
+        lambda paths, _: [planted[each] for each in paths], expected.photos
+    )
+    found = search(evidence, [[PLAIN]], None, lambda step: None)
+    assert found.failure is None
+    assert (found.spec.dialect.layout, found.spec.dialect.size_sqrt) == ("classes-first", True)
+    assert 'channels = "bgr"' in found.indistinguishable  # these outputs ignore the pixels
 
 
 def test_a_list_that_no_rule_makes_fails_at_the_last_stage(identify, photos):

@@ -1,4 +1,4 @@
-"""The values that the search tries for each part of a dialect."""
+"""The values that the search tries for each part of a dialect, and how to apply them."""
 
 import itertools
 import json
@@ -14,10 +14,12 @@ from yolo_deploy.errors import InputError
 from yolo_deploy.spec.dialects import BUILT_IN, choices, read_dialect
 from yolo_deploy.spec.spec import Dialect, Size, Spec
 
-Change = dict[str, Any]
+Change = dict[str, Any]  # some keys of a dialect, with new values
 
-FRAMING_KEYS = ("resize", "letterbox", "letterbox_align", "letterbox_rounding", "pad_value")
-FEEDING_KEYS = (*FRAMING_KEYS, "channels", "divisor", "mean", "std")
+LETTERBOX_KEYS = ("letterbox", "letterbox_align", "letterbox_rounding", "pad_value")
+RESIZE_KEYS = ("resize", *LETTERBOX_KEYS)
+PREPROCESSING_KEYS = (*RESIZE_KEYS, "channels", "divisor", "mean", "std")
+LAYOUT_KEYS = ("boxes", "layout", "box_order", "channels_first")
 LIST_KEYS = (
     "candidates", "min_box_conf", "threshold_on", "rank_by", "nms_scope", "overlap",
     "clip_before_nms", "one_per_cell", "iou",
@@ -25,8 +27,8 @@ LIST_KEYS = (
 BOX_PARTS = ("centre", "size", "conf")
 
 DEFAULT = Dialect(name="identified")
-KNOWN = [read_dialect(name).dialect for name in BUILT_IN]
-NEARBY = 1.5  # times
+BUILT_IN_DIALECTS = [read_dialect(name).dialect for name in BUILT_IN]
+NEARBY = 1.5  # two normalisations are nearby if their scales differ by less than this factor
 PAD_VALUES = [(114,) * 3, (0,) * 3, (128,) * 3, (127,) * 3, (255,) * 3, (124, 116, 104)]
 
 
@@ -38,12 +40,12 @@ def product(**values: Sequence[Any]) -> list[Change]:
 
 
 def normalisation(divisor: float, mean: Sequence[float], std: Sequence[float]) -> Change:
-    """The three keys that say it. One mean or std stands for all channels."""
+    """The change that sets a normalisation. One mean or std stands for all channels."""
     three = {"mean": np.resize(mean, 3).tolist(), "std": np.resize(std, 3).tolist()}
     return {"divisor": divisor} | {key: tuple(map(float, each)) for key, each in three.items()}
 
 
-# Far enough apart that a network fed by one is of little use for finding another.
+# Normalisations so far apart that the output under one says little about the output under another.
 SCALES = [
     normalisation(255.0, [0], [1]),
     normalisation(255.0, [0.485, 0.456, 0.406], [0.229, 0.224, 0.225]),
@@ -58,7 +60,7 @@ GREY_SCALES = [
     normalisation(1.0, [128], [1]),
     normalisation(1.0, [0], [1]),
 ]
-FRAMINGS = [
+LETTERBOXES = [
     {"letterbox": False},
     *product(letterbox=[True], letterbox_align=choices("letterbox_align")),
 ]
@@ -80,7 +82,7 @@ SCORES = product(
 
 
 def values_of(dialect: Dialect, keys: Iterable[str]) -> Change:
-    """These keys of a dialect."""
+    """The change that gives these keys the values that they have in this dialect."""
     return {key: getattr(dialect, key) for key in keys}
 
 
@@ -95,6 +97,7 @@ def changed(spec: Spec, change: Change) -> Spec:
     spelt_out = {f"{part}_activation": activations[part] for part in BOX_PARTS}
     dialect = structs.replace(spec.dialect, **spelt_out | change)
 
+    # Each meaning gets one spelling, so that specs which mean the same are equal.
     own = [dialect.activations[part] for part in BOX_PARTS]
     shared = "sigmoid" if own.count("sigmoid") > 1 else "none"
     short: Change = {"box_activation": shared}
@@ -103,7 +106,7 @@ def changed(spec: Spec, change: Change) -> Spec:
     if not isinstance(dialect.layout, str):
         short |= NAMED_LAYOUTS.get(dialect.groups, {"box_order": DEFAULT.box_order})
     if not dialect.letterbox:
-        short |= values_of(DEFAULT, FRAMING_KEYS[1:])
+        short |= values_of(DEFAULT, LETTERBOX_KEYS)
     return structs.replace(spec, dialect=structs.replace(dialect, **short))
 
 
@@ -125,9 +128,9 @@ def distance(dialect: Dialect, other: Dialect) -> int:
     return sum(map(operator.ne, structs.astuple(dialect)[1:], structs.astuple(other)[1:]))
 
 
-def oddity(spec: Spec) -> int:
-    """How far a spec is from the nearest built-in dialect. Of two that fit, the less odd wins."""
-    return min(distance(spec.dialect, known) for known in KNOWN)
+def distance_to_builtin(spec: Spec) -> int:
+    """In how many keys a spec differs from the nearest built-in dialect."""
+    return min(distance(spec.dialect, each) for each in BUILT_IN_DIALECTS)
 
 
 def describe_change(spec: Spec, other: Spec) -> str:
@@ -149,35 +152,38 @@ def scales(dialect: Dialect) -> list[Change]:
 
 
 def channel_changes(dialect: Dialect) -> list[Change]:
-    """Red and blue swapped, without their statistics and with them."""
+    """Red and blue swapped: first in the pixels alone, and then in the mean and std too."""
     if dialect.channels == "grey":
         return []
     other = {"channels": "bgr" if dialect.channels == "rgb" else "rgb"}
     return [other, other | {"mean": dialect.mean[::-1], "std": dialect.std[::-1]}]
 
 
-def coarse_feedings(dialect: Dialect) -> list[list[Change]]:
-    """Ways of feeding a network that are far apart, in rounds of every scale, likeliest first."""
+def coarse_preprocessings(dialect: Dialect) -> list[list[Change]]:
+    """Preprocessings that are far apart, likeliest first. Each round tries every scale."""
     return [
-        [framing | scale | {"channels": channels} for scale in scales(dialect)]
-        for framing in [*FRAMINGS, *product(letterbox=[True], pad_value=[(0,) * 3, (255,) * 3])]
+        [letterbox | scale | {"channels": channels} for scale in scales(dialect)]
+        for letterbox in [
+            *LETTERBOXES,
+            *product(letterbox=[True], pad_value=[(0,) * 3, (255,) * 3]),
+        ]
         for channels in (["grey"] if dialect.channels == "grey" else ["rgb", "bgr"])
     ]
 
 
 def normalisations(dialect: Dialect) -> list[Change]:
-    """Those in common use. With BGR, the statistics may or may not have been reordered."""
+    """The common normalisations. With BGR, the mean and std may or may not be reordered."""
     if dialect.channels == "grey":
         return GREY_SCALES
     forms = [(each["divisor"], each["mean"], each["std"]) for each in SCALES]
-    forms += [(known.divisor, known.mean, known.std) for known in KNOWN]
+    forms += [(each.divisor, each.mean, each.std) for each in BUILT_IN_DIALECTS]
     if dialect.channels == "bgr":
         forms += [(divisor, mean[::-1], std[::-1]) for divisor, mean, std in forms]
     return [normalisation(*form) for form in dict.fromkeys(forms)]
 
 
 def nearby_normalisations(dialect: Dialect) -> list[Change]:
-    """Those in common use that scale the pixels about as the dialect does."""
+    """The common normalisations that scale the pixels about as the dialect does."""
     own = dialect.divisor * dialect.std[0]
     return [
         each
@@ -186,9 +192,9 @@ def nearby_normalisations(dialect: Dialect) -> list[Change]:
     ]
 
 
-def feeding_changes(dialect: Dialect, *, nearby: bool = False) -> list[Change]:
-    """Each single change to how the network is fed or, if `nearby`, only those that are small."""
-    changes = [*FRAMINGS, *product(resize=choices("resize"))]
+def preprocessing_changes(dialect: Dialect, *, nearby: bool = False) -> list[Change]:
+    """Each single change to the preprocessing or, if `nearby`, only those that are small."""
+    changes = [*LETTERBOXES, *product(resize=choices("resize"))]
     changes += nearby_normalisations(dialect) if nearby else normalisations(dialect)
     changes += channel_changes(dialect)
     if dialect.letterbox:

@@ -10,10 +10,7 @@ from yolo_deploy.spec.dialects import read_dialect
 from yolo_deploy.spec.spec import Size
 
 FORK = """
-import torch
-from tests.swatches import NAMES, Swatches
-from yolo_deploy.datasets import read_labels
-from yolo_deploy.identify import identify_from_labels
+from tests.swatches import Swatches
 
 class Fork(Swatches):
     def forward(self, images):
@@ -40,6 +37,9 @@ def test_the_true_dialect_ranks_first_and_what_makes_no_difference_is_said(run):
     result = run("--json")
     assert result.json["ranking"][0] == {"dialect": "aladdinpersson", "map_11point": 1}
     assert len(result.json["ranking"]) == 8
+    assert set(result.json) == {
+        "map_11point", "images", "ranking", "failure", "indistinguishable", "fits", "dialect_file",
+    }  # fmt: skip
     assert 'cannot be told apart from: resize = "opencv"' in result.err  # these need no resizing
 
 
@@ -107,7 +107,7 @@ def rectangles(tmp_path_factory):
 def test_one_box_a_cell_log_sizes_and_another_order_of_classes_are_found(rectangles):
     found = identify_from_labels(Oracle(), rectangles, NAMES)
     dialect = found.spec.dialect
-    assert (found.failure, found.map_11point) == (None, 1)
+    assert (found.failure, found.figures["map_11point"]) == (None, 1)
     assert found.spec.names == ("blue", "red", "green")
     assert (dialect.boxes, dialect.centre_origin, dialect.size_unit) == (1, "centre", "pixel")
     assert (dialect.activations["size"], dialect.activations["conf"]) == ("exp", "sigmoid")
@@ -122,5 +122,5 @@ def test_one_box_a_cell_log_sizes_and_another_order_of_classes_are_found(rectang
 )
 def test_a_good_map_is_not_enough(rectangles, network, message):
     found = identify_from_labels(network, rectangles, NAMES)
-    assert found.map_11point > 0.9
+    assert found.figures["map_11point"] > 0.9
     assert message in found.failure
