@@ -1,95 +1,83 @@
-"""Staging frames for the resize kernel, and doing without it, on the stand-in device."""
+"""The resize kernel: its logic on the CPU, and its compilation for GPUs."""
 
-import sys
+import inspect
+import re
 
+import numpy as np
 import pytest
-from PIL import Image
+from hypothesis import given
+from hypothesis import strategies as st
 
-import yolo_deploy
-from tests.frames import in_pillow, noise
-from tests.graphs import edited
-from tests.standin import cuda
-from tests.standin.driver import Tensor
+from tests.frames import LIBRARIES, assert_the_librarys, noise
+from tests.helpers import ROOT
 from tests.standin.kernel import resize_on_cpu
-from tests.swatches import assert_scene, scene
-from yolo_deploy.backends import cuda_slot
+from yolo_deploy.backends import gpu_resize
+from yolo_deploy.backends.gpu_resize import compile_kernel, kernel_parameters, resize_kernel
+from yolo_deploy.images.preprocess import to_frame
+from yolo_deploy.spec.spec import Dialect, Size
+
+SIZES = st.builds(Size, st.integers(1, 120), st.integers(1, 120))
+PAGE = (ROOT / "docs/gpu.md").read_text("utf-8")
+NAMED = re.findall(r"\d+\.\d", re.search(r"CI compiles the kernel for SM(.*?)\.\s", PAGE, re.S)[1])
 
 
-def large(seed, factor=3):
-    return scene(seed).repeat(factor, 0).repeat(factor, 1)
+def in_kernel(image, frame, dialect):
+    taps, arguments = kernel_parameters(Size(*image.shape[1::-1]), frame, dialect)
+    result = np.full((frame.height, frame.width, 3), 77, np.uint8)
+    resize_on_cpu()(
+        result.reshape(-1), taps.view(np.int32), image.reshape(-1), 0, *image.strides, *arguments
+    )
+    return result
 
 
-@pytest.fixture
-def on_host(swatch_onnx):
-    with yolo_deploy.load(swatch_onnx, device="cpu") as runner:
-        yield lambda image: runner.predict(image).to_dict()
+@pytest.mark.parametrize("method", LIBRARIES)
+@given(source=SIZES, target=SIZES)
+def test_it_gives_each_librarys_pixels(method, source, target):
+    image = noise(*source)
+    resized = in_kernel(image, target, Dialect(name="plain", resize=method))
+    assert_the_librarys(resized, image, target, method)
 
 
-def test_frames_are_staged_in_pieces_and_the_buffer_grows(
-    on_host, swatch_onnx, standin, standin_onnxruntime, monkeypatch
-):
-    monkeypatch.setattr(cuda_slot, "STAGING_BYTES", 2**16)
-    monkeypatch.setattr(cuda_slot, "PIECE_BYTES", 10_000)
-    images = [large(seed, factor) for seed, factor in enumerate([3, 3, 3, 2, 9, 3, 1, 9])]
-    with yolo_deploy.load(swatch_onnx, device="cuda", concurrency=1) as runner:
-        for allocations in (2, 0):
-            standin.calls.clear()
-            results = [found.to_dict() for found in runner.predict_batch(images)]
-            assert results == list(map(on_host, images))
-            assert standin.calls.count("resize") == 7
-            assert standin.calls.count("allocate") == allocations
-            assert standin.calls.count("upload") > sum(x.size for x in images) / 10_000
+@pytest.mark.parametrize("method", LIBRARIES)
+@pytest.mark.parametrize("size", [(1920, 1080), (1080, 1920), (896, 896), (500, 375), (4031, 9)])
+def test_it_gives_the_hosts_pixels_on_camera_frames(method, size):
+    image, frame, dialect = noise(*size), Size(448, 448), Dialect(name="plain", resize=method)
+    resized = in_kernel(image, frame, dialect)
+    assert_the_librarys(resized, image, frame, method)
+    np.testing.assert_array_equal(resized, to_frame(image, frame, dialect))
 
 
-@pytest.mark.parametrize("allocations", [0, 1])
-def test_a_frame_that_there_is_no_memory_for_is_resized_on_the_host(
-    on_host, swatch_onnx, standin, standin_onnxruntime, monkeypatch, allocations
-):
-    monkeypatch.setattr(cuda_slot, "STAGING_BYTES", 2**16)
-    images = [large(1), large(2, 9), large(3)]
-    with yolo_deploy.load(swatch_onnx, device="cuda", concurrency=1) as runner:
-        before, standin.allocations_left = set(standin.live), allocations
-        results = [found.to_dict() for found in runner.predict_batch(images)]
-        assert results == list(map(on_host, images))
-        assert set(standin.live) == before
+@pytest.mark.parametrize("method", LIBRARIES)
+@given(
+    source=SIZES,
+    target=SIZES,
+    align=st.sampled_from(["centre", "top-left"]),
+    rounding=st.sampled_from(["nearest", "down"]),
+)
+def test_its_letterbox_is_the_hosts(method, source, target, align, rounding):
+    placing = {"letterbox_align": align, "letterbox_rounding": rounding, "pad_value": (9, 99, 255)}
+    image, dialect = noise(*source), Dialect(name="box", resize=method, letterbox=True, **placing)
+    expected = to_frame(image, target, dialect)
+    np.testing.assert_array_equal(in_kernel(image, target, dialect), expected)
 
 
-def test_the_parity_check_sends_photos_through_the_kernel(
-    cli, swatch_onnx, standin, standin_onnxruntime, tmp_path, monkeypatch
-):
-    def wrong_on_the_photo(frame, taps, pixels, origin, row_step, *arguments):
-        resize_on_cpu()(frame, taps, pixels, origin, row_step, *arguments)
-        frame[:3000] //= 2 if row_step == 3 * 96 else 1
-
-    Image.fromarray(large(2)).save(photo := tmp_path / "photo.png")
-    fast = edited(swatch_onnx, tmp_path / "fast.onnx", fast_resize=True)
-    command = "verify", fast, "--against", swatch_onnx, "--device", "cuda", "--images", photo
-    assert "grey level" not in cli(*command).out
-    monkeypatch.setattr(cuda, "resize_on_cpu", lambda: wrong_on_the_photo)
-    cli(*command, fails="the network differs")
+def test_every_architecture_that_an_engine_is_built_for_is_named():
+    engines = re.findall(r"\d+\.\d", re.search(r"\| `--architecture [^|]*\|([^|]*)\|", PAGE)[1])
+    assert {*engines, "9.0"} <= set(NAMED)
 
 
-@pytest.mark.parametrize("reason", ["numba_cuda", "no kernel image", "values differ"])
-def test_a_kernel_that_fails_leaves_the_resize_to_the_host(
-    on_host, swatch_onnx, standin, standin_onnxruntime, monkeypatch, reason, tmp_path
-):
-    def off_by_one(frame, *arguments):
-        resize_on_cpu()(frame, *arguments)
-        frame[100] ^= 1
+@pytest.mark.parametrize("architecture", NAMED)
+def test_it_compiles_for_each_architecture(architecture):
+    cubin, name = compile_kernel(architecture)
+    assert cubin.startswith(b"\x7fELF")
+    assert b".text." + name in cubin
+    assert f"sm_{architecture.replace('.', '')}".encode() in cubin
 
-    if reason == "numba_cuda":
-        monkeypatch.setitem(sys.modules, "numba_cuda", None)
-    elif reason == "values differ":
-        monkeypatch.setattr(cuda, "resize_on_cpu", lambda: off_by_one)
-    else:
-        standin.no_kernels = True
-    fast = edited(swatch_onnx, tmp_path / "fast.onnx", fast_resize=True)
-    with pytest.warns(UserWarning, match=f"resized on the host.*{reason}"):
-        runner = yolo_deploy.load(fast, device="cuda")
-    with runner:
-        for frame in (noise(333 + seed, 101, seed) for seed in range(8)):
-            assert (runner.prepare(frame).pixels == in_pillow(frame, (32, 32))).all()
-        standin.calls.clear()
-        assert runner.predict(large(2)).to_dict() == on_host(large(2))
-        assert_scene(runner.predict(Tensor(standin, scene(2)[..., ::-1].copy()), color="bgr"), 2)
-        assert "resize" not in standin.calls
+
+def test_it_compiles_to_a_kernel_with_one_64_bit_parameter_for_each_argument(monkeypatch):
+    real, programs = gpu_resize.Program, []
+    monkeypatch.setattr(gpu_resize, "Program", lambda *x: programs.append(x[0]) or real(*x))
+    compile_kernel.__wrapped__("7.5")
+    count = len(inspect.signature(resize_kernel).parameters)
+    assert re.findall(r"\.param \.(\w+) \w+_param_\d+", programs[0]) == ["u64"] * count
+    assert "fma" not in programs[0]  # which would round darknet's sums otherwise than the host

@@ -15,8 +15,7 @@ from tests.standin import tensorrt
 from tests.standin.tensorrt import SCRATCH_BYTES
 from tests.swatches import assert_scene, scene
 from yolo_deploy import YoloDeployError
-from yolo_deploy.backends.tensor_rt import TensorRTBackend
-from yolo_deploy.backends.trt_library import library
+from yolo_deploy.backends.tensor_rt import library
 from yolo_deploy.export import to_engine
 from yolo_deploy.export.engine import build_engine
 from yolo_deploy.runner.loading import run_artifact
@@ -63,11 +62,17 @@ def test_thresholds_are_uploaded_only_when_they_change(standin, engine):
     assert uploads == [1, 0, 0, 1, 1]
 
 
-def test_a_profile_that_is_refused_is_an_error_with_the_log(standin, engine, monkeypatch):
-    monkeypatch.setattr(TensorRTBackend, "_profile_for", lambda self, size: 5)
-    library("tensorrt").errors.append("There is no profile 5.")
-    with pytest.raises(YoloDeployError, match="cannot choose a profile: There is no profile 5"):
-        yolo_deploy.load(engine)
+def test_a_profile_that_is_refused_is_an_error_with_the_log(
+    standin, swatch_onnx, tmp_path, monkeypatch
+):
+    def refuse(context, profile_index, stream_handle):
+        library("tensorrt").logger.log(tensorrt.ILogger.Severity.ERROR, "The profile is in use.")
+        raise RuntimeError("Error in set optimization profile async.")
+
+    to_engine(swatch_onnx, tmp_path / "m.engine", throughput=True)
+    monkeypatch.setattr(tensorrt.IExecutionContext, "set_optimization_profile_async", refuse)
+    with pytest.raises(YoloDeployError, match="cannot choose a profile: The profile is in use"):
+        yolo_deploy.load(tmp_path / "m.engine")
 
 
 def test_a_second_gpu_leaves_the_callers_device_alone(standin, engine):
@@ -99,7 +104,7 @@ def test_a_forgotten_runner_is_freed(standin, engine):
     assert standin.live == {}
 
 
-def test_a_foreign_engine_says_what_it_was_built_for(engine):
+def test_an_incompatible_engine_says_what_it_was_built_for(engine):
     sys.modules["tensorrt"].__version__ = "11.0.0"
     with pytest.raises(YoloDeployError, match=r"(?s)Version tag.*10\.3\.0 for Stand-in.*export"):
         yolo_deploy.load(engine)

@@ -1,4 +1,4 @@
-"""A strict stand-in for `cuda.bindings.runtime`. A pass on it is no GPU result.
+"""A strict stand-in for the functions of cuda-bindings. A pass on it is no GPU result.
 
 Work on a stream happens only when the stream is synchronised, and new memory is not zero.
 """
@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from tests.standin.driver import Library
 from tests.standin.kernel import resize_on_cpu
 
 
@@ -39,7 +40,6 @@ class Resource:
 
 
 class Runtime:
-    __spec__ = None
     cudaError_t = Status
     cudaStreamNonBlocking = 1
     cudaMemcpyKind = enum.IntEnum("cudaMemcpyKind", "cudaMemcpyHostToDevice cudaMemcpyDeviceToHost")
@@ -54,6 +54,7 @@ class Runtime:
         self.capturing, self.capture_broken, self.last_error = None, False, OK
         self.default_stream = []  # its work, which only an event or a blocking copy waits for
         self.clock = 0  # in milliseconds: each run of a network takes one
+        self.library = Library()
         self._handles, self._thread = itertools.count(10), threading.local()
 
     # The rules
@@ -84,12 +85,16 @@ class Runtime:
         self.require(inside, f"{size} bytes lie outside all {kind}")
         return (ctypes.c_byte * size).from_address(address)
 
-    def rest_of_allocation(self, address):
+    def allocation_at(self, address):
         for start, block in list(self.live.items()):
             if block.kind == "device memory" and start <= address < start + block.size:
-                size = start + block.size - address
-                return np.frombuffer(self.span(address, size, "device memory"), np.uint8)
-        return self.require(False, "a kernel is given no device memory")
+                return start, block
+        return self.require(False, "an address is in no device memory")
+
+    def rest_of_allocation(self, address):
+        start, block = self.allocation_at(address)
+        size = start + block.size - address
+        return np.frombuffer(self.span(address, size, "device memory"), np.uint8)
 
     @property
     def machine_code(self):
@@ -232,6 +237,16 @@ class Runtime:
             resize_on_cpu()(frame, taps[: len(taps) // 4 * 4].view(np.int32), pixels, *values[3:])
 
         self.enqueue(hStream, run)
+        return (OK,)
+
+    def cudaMemcpy(self, dst, src, count, kind):
+        self.require(kind.name.endswith("DeviceToHost"), "only downloads are modelled")
+        source = self.span(src, count, "device memory")
+        _, block = self.allocation_at(src)
+        self.require(block.device == self.device, "another GPU's default stream")
+        self.calls.append("download a frame")
+        self.drain(self.default_stream)
+        ctypes.memmove(dst, source, count)
         return (OK,)
 
     def cudaMemcpyAsync(self, dst, src, count, kind, stream):

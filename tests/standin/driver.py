@@ -1,6 +1,5 @@
 """Stand-ins for NVIDIA's driver library, as ctypes shows it, and for a tensor on a GPU."""
 
-import ctypes
 import threading
 import weakref
 
@@ -8,13 +7,8 @@ import numpy as np
 
 
 class Library:
-    def __init__(self, cuda):
-        self.cuda, self.architecture, self.version, self.status = cuda, (8, 6), 13000, 0
-        self.retained, self._thread = 0, threading.local()
-
-    @property
-    def contexts(self):
-        return vars(self._thread).setdefault("contexts", [])
+    def __init__(self):
+        self.architecture, self.version, self.status = (8, 6), 13000, 0
 
     def cuInit(self, flags):
         return self.status
@@ -34,34 +28,17 @@ class Library:
     def cuDeviceGetAttribute(self, answer, attribute, device):
         answer[0] = self.architecture[attribute - 75]
 
-    def cuDevicePrimaryCtxRetain(self, context, device):
-        self.retained += 1
-        context[0] = 100 + device
-
-    def cuDevicePrimaryCtxRelease_v2(self, device):
-        self.retained -= 1
-
-    def cuCtxPushCurrent_v2(self, context):
-        self.contexts.append(context.value - 100)
-
-    def cuCtxPopCurrent_v2(self, context):
-        self.contexts.pop()
-
-    def cuMemcpyDtoH_v2(self, target, source, size):
-        self.cuda.require(self.contexts, "a copy with no current context")
-        self.cuda.calls.append("download a frame")
-        self.cuda.drain(self.cuda.default_stream)
-        ctypes.memmove(
-            target, self.cuda.span(source.value, size.value, "device memory"), size.value
-        )
-
 
 class Tensor:
-    """`view(array)` on a GPU. Its producer is still writing it, as far as a consumer can tell."""
+    """`view(array)` on a GPU, which the real cuda.core reads through DLPack.
+
+    Its pixels are written only once the consumer has waited for the producer's stream.
+    """
 
     def __init__(self, cuda, array, view=lambda whole: whole, gpu=0):
         self._cuda, self._gpu, self._thread = cuda, gpu, threading.current_thread()
         _, address = cuda.cudaMalloc(array.nbytes)
+        cuda.live[address].device = gpu
         whole = np.ndarray(
             array.shape, array.dtype, cuda.span(address, array.nbytes, "device memory")
         )
@@ -72,9 +49,9 @@ class Tensor:
     def __dlpack_device__(self):
         return 2, self._gpu
 
-    def __dlpack__(self, *, stream=None):
+    def __dlpack__(self, *, stream=None, max_version=None):
         cuda = self._cuda
-        if cuda.library.contexts[-1:] != [self._gpu]:
+        if cuda.device != self._gpu:
             raise BufferError("Can't export tensors on a different CUDA device index.")
         # A producer orders the stream after the current stream of the thread that calls this.
         if stream == cuda.cudaStreamLegacy and threading.current_thread() is self._thread:

@@ -7,25 +7,23 @@ import pytest
 import torch
 
 from tests.standin import cuda, onnxruntime, tensorrt, torch_cuda
-from tests.standin.driver import Library
 from yolo_deploy.backends import driver
-from yolo_deploy.backends.trt_library import library
+from yolo_deploy.backends.tensor_rt import library
 from yolo_deploy.extras import require
 
 
 @pytest.fixture
 def standin(monkeypatch, tmp_path):
     """Stand-ins for two GPUs and both TensorRTs. No rule may break, and nothing may leak."""
-    from yolo_deploy.backends import resize_kernel  # while cuda.bindings is the real one
+    from yolo_deploy.backends import cuda_api, gpu_resize  # they need the CUDA packages
 
     device = cuda.Runtime()
-    monkeypatch.setattr(resize_kernel, "machine_code", lambda sm: (f"SM {sm}".encode(), b"resize"))
-    device.library = Library(device)
+    monkeypatch.setattr(gpu_resize, "compile_kernel", lambda sm: (f"SM {sm}".encode(), b"resize"))
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
     monkeypatch.setattr(driver, "open_library", lambda: device.library)
     monkeypatch.setattr(torch.version, "cuda", None)  # PyTorch cannot use these GPUs
     for name in ("runtime", "driver"):
-        monkeypatch.setitem(sys.modules, f"cuda.bindings.{name}", device)
+        monkeypatch.setattr(cuda_api, name, device)
     for name in ("tensorrt", "tensorrt_rtx"):
         monkeypatch.setitem(sys.modules, name, tensorrt.module(device, rtx="rtx" in name))
     library.cache_clear()
@@ -36,7 +34,6 @@ def standin(monkeypatch, tmp_path):
         gc.collect()
     assert device.violations == []
     assert device.live == {}
-    assert device.library.retained == 0
 
 
 @pytest.fixture

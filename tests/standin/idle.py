@@ -1,15 +1,13 @@
 """A backend on CUDA calls that do nothing, which leaves only the host's share of a call."""
 
-import sys
 from contextlib import contextmanager
 from unittest import mock
 
 import numpy as np
 
 from tests.standin import cuda
-from tests.standin.driver import Library
 from yolo_deploy import Runner
-from yolo_deploy.backends import driver, resize_kernel
+from yolo_deploy.backends import cuda_api, driver, gpu_resize
 from yolo_deploy.backends.base import Settings
 from yolo_deploy.backends.cuda_backend import CudaBackend, FixedBatch, graph_sizes
 
@@ -29,7 +27,7 @@ class NoNetwork(CudaBackend):
     def load(self, model):
         pass
 
-    def fill(self, slot):
+    def create_batches(self, slot):
         sizes = graph_sizes(slot.max_batch)
         batches = [FixedBatch(slot, size, lambda: None) for size in sizes]
         for batch in batches:
@@ -41,18 +39,16 @@ class NoNetwork(CudaBackend):
 def idle_runner(metadata):
     """It loads on the stand-in device, which then stops working. Each image gets one box."""
     device = cuda.Runtime()
-    device.library = Library(device)
-    modules = {f"cuda.bindings.{name}": device for name in ("runtime", "driver")}
     with (
-        mock.patch.dict(sys.modules, modules),
+        mock.patch.multiple(cuda_api, runtime=device, driver=device),
         mock.patch.object(driver, "open_library", return_value=device.library),
-        mock.patch.object(resize_kernel, "machine_code", return_value=(device.machine_code, b"")),
+        mock.patch.object(gpu_resize, "compile_kernel", return_value=(device.machine_code, b"")),
         Runner(backend := NoNetwork(None, metadata, Settings("cuda", "fp32"))) as runner,
     ):
         for name in IN_A_CALL:
             setattr(device, name, lambda *arguments: (cuda.OK, 0))
         one = backend.batches[0][0]
-        one.slot.outputs.memory[:] = 0
+        one.slot.outputs.buffer.memory[:] = 0
         np.copyto(one.outputs["num_detections"], 1)
         try:
             yield runner

@@ -83,12 +83,13 @@ def test_cuda_names(name):
 
 @pytest.mark.parametrize("name", [name for name in vars(Library) if name.startswith("cu")])
 def test_driver_names(name):
-    assert hasattr(driver, name.removesuffix("_v2"))
+    assert hasattr(driver, name)
 
 
 def test_driver_numbers():
     results, attributes = driver.CUresult, driver.CUdevice_attribute
     assert results.CUDA_ERROR_STUB_LIBRARY == our_driver.STUB_LIBRARY
+    assert results.CUDA_ERROR_NOT_INITIALIZED == our_driver.NOT_INITIALIZED
     assert results.CUDA_ERROR_NO_DEVICE == our_driver.NO_DEVICE
     assert attributes.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR == our_driver.CAPABILITY_MAJOR
     assert attributes.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR == our_driver.CAPABILITY_MINOR

@@ -1,18 +1,24 @@
-"""NVIDIA's driver, called directly, so that it answers with no package installed."""
+"""Whether this machine has an NVIDIA driver and GPUs, and opening one of the GPUs.
+
+The questions go to the driver through ctypes, because they need answers where no CUDA package is
+installed: that is how a user with a GPU is told what to install. Work on a GPU is in `cuda_api`.
+"""
 
 import ctypes
 import functools
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from yolo_deploy.errors import RuntimeFailure
+from yolo_deploy.extras import require
 
-# cuInit's answers where there is no GPU, or where CUDA_VISIBLE_DEVICES hides them all
+if TYPE_CHECKING:
+    from yolo_deploy.backends.cuda_api import Cuda
+
+# cuInit returns these where there is no GPU, or where CUDA_VISIBLE_DEVICES hides them all.
 STUB_LIBRARY, NO_DEVICE = 34, 100
-NOT_INITIALIZED = 3  # and in a child that was forked from a process that had used CUDA
-CAPABILITY_MAJOR, CAPABILITY_MINOR = 75, 76  # of CUdevice_attribute
+NOT_INITIALIZED = 3  # cuInit returns this in a fork of a process that has used CUDA
+CAPABILITY_MAJOR, CAPABILITY_MINOR = 75, 76  # members of CUdevice_attribute
 
 
 class Gpu(NamedTuple):
@@ -25,19 +31,30 @@ class Gpu(NamedTuple):
         return f"{self.name} (SM {self.architecture})"
 
 
-@functools.cache
-def open_library() -> Any:
-    """The driver's own library, or None where no driver is installed."""
-    try:
-        return ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
-    except OSError:
-        return None
+def open_gpu(index: int) -> "Cuda":
+    """The GPU `cuda:index`, ready for work.
+
+    Raises:
+        RuntimeFailure: cuda-bindings is missing, the driver fails, or there is no such GPU.
+    """
+    require("cuda.bindings.runtime")
+    from yolo_deploy.backends.cuda_api import Cuda
+
+    start()
+    return Cuda(index)
 
 
-def gpu_present() -> bool:
-    """Whether there is a GPU. One whose driver is too old or fails to start still counts."""
-    library = open_library()
-    return library is not None and library.cuInit(0) not in (STUB_LIBRARY, NO_DEVICE)
+def start() -> None:
+    """Start the driver, or raise `RuntimeFailure` with the cause."""
+    require_gpu()
+    status = open_library().cuInit(0)
+    if status == NOT_INITIALIZED:
+        raise RuntimeFailure(
+            "CUDA cannot start, as happens in a fork of a process that has used CUDA: "
+            'start workers with the "spawn" method.'
+        )
+    if status:
+        raise RuntimeFailure(f"NVIDIA's driver cannot start: CUDA error {status}. Try nvidia-smi.")
 
 
 def require_gpu() -> None:
@@ -46,17 +63,10 @@ def require_gpu() -> None:
         raise RuntimeFailure("there is no usable CUDA GPU: none is visible, or it has no driver")
 
 
-def start() -> None:
-    """Raise `RuntimeFailure`, with the cause, unless the driver starts."""
-    require_gpu()
-    status = open_library().cuInit(0)
-    if status == NOT_INITIALIZED:
-        raise RuntimeFailure(
-            "CUDA cannot start. It never can in a fork of a process that has used it: "
-            'start workers with the "spawn" method.'
-        )
-    if status:
-        raise RuntimeFailure(f"NVIDIA's driver cannot start: CUDA error {status}. Try nvidia-smi.")
+def gpu_present() -> bool:
+    """Whether there is a GPU, even if its driver is too old or fails to start."""
+    library = open_library()
+    return library is not None and library.cuInit(0) not in (STUB_LIBRARY, NO_DEVICE)
 
 
 def gpus() -> list[Gpu]:
@@ -64,56 +74,41 @@ def gpus() -> list[Gpu]:
     library = open_library()
     if library is None or library.cuInit(0):
         return []
-    return [_describe(index) for index in range(_ask("cuDeviceGetCount"))]
+    return [_describe(index) for index in range(_query("cuDeviceGetCount"))]
 
 
 def newest_cuda() -> tuple[int, int] | None:
-    """The newest CUDA release that the driver knows, as in (12, 4). None without a driver."""
+    """The newest CUDA release that the driver supports, as in (12, 4). None without a driver."""
     library, version = open_library(), ctypes.c_int(0)
     if library is None or library.cuDriverGetVersion(ctypes.pointer(version)):
         return None
     return version.value // 1000, version.value % 1000 // 10
 
 
-@contextmanager
-def using(index: int) -> Iterator[None]:
-    """Make a GPU this thread's current one, for every CUDA library in the process."""
-    device, context = _ask("cuDeviceGet", index), ctypes.c_void_p()
-    _call("cuDevicePrimaryCtxRetain", ctypes.pointer(context), device)
+@functools.cache
+def open_library() -> Any:
+    """The driver's shared library, or None where no driver is installed."""
     try:
-        _call("cuCtxPushCurrent_v2", context)
-        try:
-            yield
-        finally:
-            _call("cuCtxPopCurrent_v2", ctypes.pointer(context))
-    finally:
-        _call("cuDevicePrimaryCtxRelease_v2", device)
-
-
-def download(target: int, source: int, size: int) -> None:
-    """Copy bytes from the current GPU to the host, after the work of its default stream."""
-    _call(
-        "cuMemcpyDtoH_v2", ctypes.c_void_p(target), ctypes.c_uint64(source), ctypes.c_size_t(size)
-    )
+        return ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
+    except OSError:
+        return None
 
 
 def _describe(index: int) -> Gpu:
-    device, name = _ask("cuDeviceGet", index), ctypes.create_string_buffer(256)
+    device, name = _query("cuDeviceGet", index), ctypes.create_string_buffer(256)
     _call("cuDeviceGetName", name, len(name), device)
-    major = _ask("cuDeviceGetAttribute", CAPABILITY_MAJOR, device)
-    minor = _ask("cuDeviceGetAttribute", CAPABILITY_MINOR, device)
+    major = _query("cuDeviceGetAttribute", CAPABILITY_MAJOR, device)
+    minor = _query("cuDeviceGetAttribute", CAPABILITY_MINOR, device)
     return Gpu(name.value.decode(), f"{major}.{minor}")
 
 
-def _ask(function: str, *arguments: int) -> int:
-    """The integer that a function writes to its first argument."""
+def _query(function: str, *arguments: int) -> int:
+    """Call a function that writes an integer to its first argument, and return that integer."""
     answer = ctypes.c_int(0)
     _call(function, ctypes.pointer(answer), *arguments)
     return answer.value
 
 
 def _call(function: str, *arguments: object) -> None:
-    if (library := open_library()) is None:
-        raise RuntimeFailure("there is no NVIDIA driver here")
-    if status := getattr(library, function)(*arguments):
+    if status := getattr(open_library(), function)(*arguments):
         raise RuntimeFailure(f"NVIDIA's driver failed with CUDA error {status} ({function})")

@@ -1,4 +1,8 @@
-"""Folding batch norms into the convolutions before them, however the modules are arranged."""
+"""Folding batch norms into the convolutions before them, however the modules are arranged.
+
+The pairs are found by watching the network run, since the order of its modules does not say what
+`forward` connects. Unlike torch.fx, this also follows a `forward` that branches on shapes.
+"""
 
 import copy
 import inspect
@@ -21,8 +25,9 @@ Keywords = Mapping[str, Any] | None
 def fold_batch_norms(network: nn.Module, shape: Sequence[int]) -> nn.Module:
     """A copy of the network for inference, with the same answers and fewer batch norms to run.
 
-    `shape` is that of the largest input, `[N, C, H, W]`. A norm is folded if it is all that reads a
-    convolution's output, and each of the two runs once, for that input and for a single image.
+    `shape` is that of the largest input, `[N, C, H, W]`. A norm is folded only if nothing else
+    reads the convolution's output, and both layers run exactly once. This must hold for the
+    largest input and for a single image.
     """
     network = copy.deepcopy(network).eval()
     pairs = _foldable_pairs(network, shape) & _foldable_pairs(network, (1, *shape[1:]))
@@ -33,24 +38,27 @@ def fold_batch_norms(network: nn.Module, shape: Sequence[int]) -> nn.Module:
         conv.weight, conv.bias = fuse_conv_bn_weights(
             conv.weight, conv.bias, *statistics, norm.weight, norm.bias
         )
-        norm.running_mean = norm.running_mean.clone()  # `_Skipping` knows it by this tensor
+        norm.running_mean = norm.running_mean.clone()  # a tensor of its own identifies the norm
     return _Folded(network, [layers[norm_name] for _, norm_name in pairs])
 
 
 class _Folded(nn.Module):
-    """Skips the `batch_norm` calls of some norms. Their modules stay, as timm's also activate."""
+    """Runs a network without the `batch_norm` calls of its folded norms.
+
+    The norms' modules cannot simply be removed, because timm's also apply the activation.
+    """
 
     def __init__(self, module: nn.Module, norms: Sequence[nn.BatchNorm2d]) -> None:
         super().__init__()
         self.module, self.norms = module, norms
 
     def forward(self, planes: Tensor) -> Any:
-        with _Skipping(self.norms):
+        with _SkipNorms(self.norms):
             return self.module(planes)
 
 
-class _Skipping(TorchFunctionMode):
-    """Makes `batch_norm` return its input, where it is given the mean of one of these norms."""
+class _SkipNorms(TorchFunctionMode):
+    """Makes `batch_norm` return its input when it is given the mean of one of these norms."""
 
     def __init__(self, norms: Sequence[nn.BatchNorm2d]) -> None:
         super().__init__()
@@ -65,17 +73,17 @@ class _Skipping(TorchFunctionMode):
 
 
 def _foldable_pairs(network: nn.Module, shape: Sequence[int]) -> set[tuple[str, str]]:
-    """The names of each convolution and its norm, from watching a run on tensors without values."""
+    """The names of each foldable convolution and its norm, from a run on the meta device."""
     network = copy.deepcopy(network).to("meta")
     convs = {name: x for name, x in network.named_modules() if isinstance(x, nn.Conv2d)}
     norms = {name: x for name, x in network.named_modules() if isinstance(x, nn.BatchNorm2d)}
     for conv in convs.values():
         if conv.bias is None:  # folding adds one, so the run must show that it would be used
             conv.bias = nn.Parameter(torch.empty(conv.out_channels, device="meta"))
-    calls, reads = _Calls(), _Reads()
+    calls, reads = _CallRecorder(), _ReadCounter()
     try:
         with torch.no_grad(), calls, reads:
-            network(torch.empty(*shape, device="meta")).clone()  # the caller is a reader too
+            network(torch.empty(*shape, device="meta")).clone()  # returning a tensor reads it
     except Exception:  # `forward` needs values, so one run cannot show all that it may do
         return set()
 
@@ -99,7 +107,7 @@ def _identities(*tensors: Tensor | None) -> tuple[int, ...]:
     return tuple(map(id, tensors))
 
 
-class _Calls(TorchFunctionMode):
+class _CallRecorder(TorchFunctionMode):
     """Records the calls of `conv2d` and `batch_norm`."""
 
     def __init__(self) -> None:
@@ -118,8 +126,8 @@ class _Calls(TorchFunctionMode):
         return result
 
 
-class _Reads(TorchDispatchMode):
-    """Counts the operators that read each tensor, in TorchScript too. Its shape is free to read."""
+class _ReadCounter(TorchDispatchMode):
+    """Counts the operators that read each tensor, in TorchScript too. Shapes do not count."""
 
     def __init__(self) -> None:
         super().__init__()  # type: ignore[no-untyped-call]

@@ -1,64 +1,152 @@
-"""Loading the resize kernel for one model, and launching it on frames of any size."""
+"""The GPU's resize: one kernel, written in Python, for the integer rules in docs/formats.md.
 
-import ctypes
+This is the only file that imports numba-cuda.
+"""
+
 import functools
+import inspect
 import math
+import re
 from contextlib import ExitStack
-from typing import NamedTuple
+from typing import Any
 
 import numpy as np
+from cuda.core import Program, ProgramOptions
+from numba import cuda, types
 
 from yolo_deploy.backends import driver
-from yolo_deploy.backends.cuda import Cuda
-from yolo_deploy.extras import require
-from yolo_deploy.images.filters import goes_down_first, integer_taps
+from yolo_deploy.backends.cuda_api import Cuda, Stream
+from yolo_deploy.images.filters import DARKNET_BITS, PILLOW_BITS, goes_down_first, integer_taps
 from yolo_deploy.images.letterbox import place
 from yolo_deploy.images.views import Pixels
 from yolo_deploy.spec.metadata import Metadata
 from yolo_deploy.spec.spec import Dialect, Size
 
 THREADS_PER_BLOCK = 256
+FILTERS = ("pillow", "opencv", "darknet")
+PILLOW, OPENCV, DARKNET = range(len(FILTERS))
+PILLOW_HALF = 1 << PILLOW_BITS - 1
+DARKNET_HALF = 1 << 2 * DARKNET_BITS - 1
+
+Pointer = Any  # the kernel indexes a pointer like an array
 
 
-class Plan(NamedTuple):
-    """What the kernel needs for images of one size."""
+class GpuResize:
+    """The kernel for one model, loaded on the current GPU. `cleanup` unloads it."""
 
-    taps: Pixels  # the bytes of its table
-    arguments: tuple[int, ...]  # its last ones, from `frame_width` on
+    def __init__(self, gpu: Cuda, metadata: Metadata, cleanup: ExitStack) -> None:
+        self.target_size, self.dialect = metadata.input_size, metadata.spec.dialect
+        self.test_sizes = _test_sizes(metadata)
+        cubin, name = compile_kernel(driver.gpus()[gpu.index].architecture)
+        self._kernel = gpu.load_kernel(cubin, name, cleanup)
+        self._blocks = math.ceil(3 * math.prod(self.target_size) / THREADS_PER_BLOCK)
+
+    def parameters(self, image: Size) -> tuple[Pixels, tuple[int, ...]]:
+        """The `kernel_parameters` for an image of this size."""
+        return kernel_parameters(image, self.target_size, self.dialect)
+
+    def launch(self, stream: Stream, *arguments: int) -> None:
+        """Enqueue `resize_kernel` with these arguments. A pointer is given as its address."""
+        stream.launch_kernel(self._kernel, self._blocks, THREADS_PER_BLOCK, arguments)
+
+
+def _test_sizes(metadata: Metadata) -> list[Size]:
+    """The image sizes on which a backend compares the kernel with the host's resize."""
+    if metadata.source_size:  # the model takes no other size
+        return [metadata.source_size]
+    # Pillow may order its two passes one way for a wide image, and the other way for a tall one.
+    width, height = metadata.input_size
+    return [Size(2 * width + 101, height + 37), Size(width + 37, 2 * height + 101)]
 
 
 @functools.lru_cache(maxsize=64)
-def plan(image: Size, frame: Size, dialect: Dialect) -> Plan:
-    """How the kernel makes the pixels that `framing.to_frame` makes."""
-    from yolo_deploy.backends.resize_kernel import FILTERS
-
-    size, left, top, _, _ = place(image, frame, dialect)
+def kernel_parameters(
+    image: Size, target: Size, dialect: Dialect
+) -> tuple[Pixels, tuple[int, ...]]:
+    """The bytes of the kernel's `taps`, and its arguments from `target_width` on."""
+    size, left, top, _, _ = place(image, target, dialect)
     across = integer_taps(image.width, size.width, dialect.resize)
     down = integer_taps(image.height, size.height, dialect.resize)
     table = np.concatenate([np.transpose(taps).ravel() for taps in (across, down)], dtype=np.int32)
     padding = int.from_bytes(dialect.pad_value, "little")
     down_first = int(goes_down_first(image, size, dialect.resize))
     method = FILTERS.index(dialect.resize), len(across.weight), len(down.weight), down_first
-    return Plan(table.view(np.uint8), (*frame, left, top, *size, padding, *method))
+    return table.view(np.uint8), (*target, left, top, *size, padding, *method)
 
 
-class GpuResize:
-    """The kernel, loaded on the current GPU. `cleanup` unloads it."""
+def resize_kernel(
+    target: Pointer,
+    taps: Pointer,
+    pixels: Pointer,
+    origin: int,
+    row_step: int,
+    pixel_step: int,
+    channel_step: int,
+    target_width: int,
+    target_height: int,
+    left: int,
+    top: int,
+    width: int,
+    height: int,
+    padding: int,
+    method: int,
+    taps_across: int,
+    taps_down: int,
+    down_first: int,
+) -> None:
+    """Fill a contiguous RGB `target` from an image of any strides. Each thread writes one byte.
 
-    def __init__(self, cuda: Cuda, metadata: Metadata, cleanup: ExitStack) -> None:
-        require("numba_cuda")
-        from yolo_deploy.backends.resize_kernel import machine_code
+    The image's first red byte is `pixels[origin]`. It is resized to `width` by `height`, placed
+    at `left` and `top`, and surrounded by the colour `padding`, whose lowest byte is red. `taps`
+    holds pairs of a source index and a weight: `taps_across` pairs for each column of the result,
+    and then `taps_down` pairs for each row.
+    """
+    for byte in range(cuda.grid(1), 3 * target_width * target_height, cuda.gridsize(1)):
+        channel = byte % 3
+        x = byte // 3 % target_width - left
+        y = byte // 3 // target_width - top
+        if not (0 <= x < width and 0 <= y < height):
+            target[byte] = (padding >> 8 * channel) & 255
+            continue
 
-        self.cuda, self.frame, self.dialect = cuda, metadata.input_size, metadata.spec.dialect
-        cubin, name = machine_code(driver.gpus()[cuda.index].architecture)
-        module = cuda.call(cuda.driver.cuModuleLoadData, cubin)
-        cleanup.callback(cuda.driver.cuModuleUnload, module)
-        self._kernel = cuda.call(cuda.driver.cuModuleGetFunction, module, name)
-        blocks = math.ceil(3 * math.prod(self.frame) / THREADS_PER_BLOCK)
-        self._dimensions = blocks, 1, 1, THREADS_PER_BLOCK, 1, 1
+        across = x * taps_across, taps_across, pixel_step
+        down = width * taps_across + y * taps_down, taps_down, row_step
+        inner_start, inner_count, inner_step = down if down_first else across
+        outer_start, outer_count, outer_step = across if down_first else down
 
-    def launch(self, stream: int, *arguments: int) -> None:
-        """Enqueue the kernel. Each of its arguments, addresses included, takes 64 bits."""
-        parameters = arguments, (ctypes.c_int64,) * len(arguments)
-        launch = self.cuda.driver.cuLaunchKernel
-        self.cuda.call(launch, self._kernel, *self._dimensions, 0, stream, parameters, 0)
+        total = 0
+        for outer in range(outer_start, outer_start + outer_count):
+            line = origin + channel * channel_step + taps[2 * outer] * outer_step
+            value = 0
+            for inner in range(inner_start, inner_start + inner_count):
+                value += pixels[line + taps[2 * inner] * inner_step] * taps[2 * inner + 1]
+            weight = taps[2 * outer + 1]
+            if method == PILLOW:
+                total += min((value + PILLOW_HALF) >> PILLOW_BITS, 255) * weight
+            elif method == OPENCV:
+                total += ((value >> 4) * weight) >> 16
+            else:  # each product and each sum is rounded to FP32, as on the host
+                total += types.int64(types.float32(value * weight))
+
+        if method == PILLOW:
+            target[byte] = min((total + PILLOW_HALF) >> PILLOW_BITS, 255)
+        elif method == OPENCV:
+            target[byte] = (total + 2) >> 2
+        else:
+            raised = types.float32(total) + types.float32(DARKNET_HALF)
+            target[byte] = types.int64(raised) >> 2 * DARKNET_BITS
+
+
+@functools.cache
+def compile_kernel(architecture: str) -> tuple[bytes, bytes]:
+    """The kernel's cubin and its name there, for an architecture such as "8.9". It needs no GPU.
+
+    PTX would not do, because a driver refuses PTX from a compiler that is newer than the driver.
+    """
+    major, minor = map(int, architecture.split("."))
+    pointers = [types.CPointer(kind) for kind in (types.uint8, types.int32, types.uint8)]
+    numbers = [types.int64] * (len(inspect.signature(resize_kernel).parameters) - len(pointers))
+    ptx, _ = cuda.compile_ptx(resize_kernel, types.void(*pointers, *numbers), cc=(major, minor))
+    cubin = Program(ptx, "ptx", ProgramOptions(arch=f"sm_{major}{minor}")).compile("cubin")
+    (name,) = re.findall(r"\.entry (\w+)", ptx)
+    return bytes(cubin.code), name.encode()

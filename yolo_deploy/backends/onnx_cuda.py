@@ -13,9 +13,8 @@ from typing import Any
 
 import numpy as np
 
-from yolo_deploy.backends.cuda import Block, Cuda, capture_lock
-from yolo_deploy.backends.cuda_backend import CudaBackend, FixedBatch
-from yolo_deploy.backends.cuda_slot import Slot
+from yolo_deploy.backends import driver
+from yolo_deploy.backends.cuda_backend import Bindings, CudaBackend, FixedBatch, Slot, capture_lock
 from yolo_deploy.backends.onnx_runtime import CUDA, open_session, try_convolution
 from yolo_deploy.errors import RuntimeFailure
 from yolo_deploy.extras import install_command, require, versions
@@ -28,7 +27,8 @@ class OnnxRuntimeCudaBackend(CudaBackend):
 
     @classmethod
     def check_installed(cls) -> None:
-        # One that the CPU package has overwritten counts, so that it fails and is not passed over.
+        # An onnxruntime-gpu that the CPU package has overwritten still counts as installed, so
+        # that `load` reports the problem and does not move to the CPU.
         if not _has_cuda() and "onnxruntime-gpu" not in versions():
             raise RuntimeFailure(
                 "this ONNX Runtime has no CUDA support. "
@@ -38,7 +38,7 @@ class OnnxRuntimeCudaBackend(CudaBackend):
     @classmethod
     def probe(cls, package: str) -> str:
         _check_not_overwritten()
-        with Cuda(0).current(), capture_lock:
+        with driver.open_gpu(0).current(), capture_lock:
             try_convolution(gpu=0)
         return str(require(package).__version__)
 
@@ -46,7 +46,7 @@ class OnnxRuntimeCudaBackend(CudaBackend):
         _check_not_overwritten()
         self.path = path
 
-    def fill(self, slot: Slot) -> list[FixedBatch]:
+    def create_batches(self, slot: Slot) -> list[FixedBatch]:
         return [self._fixed_batch(slot, size) for size in sorted({1, self.metadata.max_batch})]
 
     def _fixed_batch(self, slot: Slot, size: int) -> FixedBatch:
@@ -60,9 +60,9 @@ class OnnxRuntimeCudaBackend(CudaBackend):
 
     def _start(self, slot: Slot, size: int, graph: bool) -> FixedBatch:
         options = {
-            "user_compute_stream": int(slot.stream),
+            "user_compute_stream": slot.stream.pointer,
             "enable_cuda_graph": int(graph),
-            # Without TF32, cuDNN is also denied Tensor Cores for FP16. It rounds no more than FP16.
+            # Turning TF32 off also turns off Tensor Cores for FP16, and TF32 is as precise as FP16.
             "use_tf32": int(self.metadata.precision == "fp16"),
             "arena_extend_strategy": "kSameAsRequested",  # the shapes never change
         }
@@ -92,7 +92,10 @@ def _check_not_overwritten() -> None:
 
 
 class _Session:
-    """A session bound to a slot's buffers. It has a thread, since its graph belongs to one."""
+    """A session that is bound to a slot's buffers.
+
+    It runs on a thread of its own, because ONNX Runtime captures a new graph for each new thread.
+    """
 
     def __init__(self, slot: Slot, size: int, graph: bool) -> None:
         self.slot, self.size, self.graph = slot, size, graph
@@ -129,12 +132,13 @@ class _Session:
         self._bind(self.binding.bind_output, self.slot.outputs)
 
     def _run(self) -> None:
-        if not self.graph:  # a node may be on the CPU, which gets its input at the time of binding
-            self.slot.synchronize()
+        if not self.graph:
+            # A node may run on the CPU, and its input is copied there when it is bound.
+            self.slot.stream.synchronize()
             self._bind(self.binding.bind_input, self.slot.inputs)
         self.session.run_with_iobinding(self.binding)
 
-    def _bind(self, bind: Callable[..., None], block: Block) -> None:
-        addresses, gpu = block.addresses(self.size), self.slot.cuda.index
-        for name, (dtype, shape) in block.types.items():
+    def _bind(self, bind: Callable[..., None], tensors: Bindings) -> None:
+        addresses, gpu = tensors.addresses(self.size), self.slot.cuda.index
+        for name, (dtype, shape) in tensors.types.items():
             bind(name, "cuda", gpu, np.dtype(dtype).type, [self.size, *shape], addresses[name])

@@ -1,4 +1,4 @@
-"""PyTorch on the CPU, in plain FP32: the reference that the other runtimes are held to."""
+"""PyTorch on the CPU in FP32, and the devices and settings that it shares with the GPU."""
 
 import threading
 from collections.abc import Iterator, Sequence
@@ -17,57 +17,6 @@ from yolo_deploy.spec.metadata import Metadata
 from yolo_deploy.spec.tensors import IMAGES, Outputs
 
 _lock = threading.RLock()  # PyTorch's settings are global, and a module may keep state
-
-
-def best_device() -> str:
-    """`cuda` if PyTorch can use a GPU, and else `cpu`."""
-    return "cuda" if torch.cuda.is_available() else "cpu"
-
-
-def torch_device(settings: Settings) -> torch.device:
-    """The device that the settings name. Raises `RuntimeFailure` if PyTorch cannot use it."""
-    if settings.gpu is None:
-        return torch.device("cpu")
-    driver.start()
-    # A build without CUDA asserts.
-    with RuntimeFailure.explaining("PyTorch cannot start CUDA", RuntimeError, AssertionError):
-        torch.cuda.init()
-    if settings.gpu >= (count := torch.cuda.device_count()):
-        raise RuntimeFailure(f"{settings.device} is not available: PyTorch sees {count} GPUs")
-    return torch.device("cuda", settings.gpu)
-
-
-@contextmanager
-def exact_sums(search: bool = False) -> Iterator[None]:
-    """Inference with FP32 sums, no TF32 and no autocast, whatever the application has set.
-
-    With `search`, cuDNN times its algorithms for each new shape. All settings are put back.
-    """
-    backends: Any = torch.backends
-    cudnn, matmul, mkldnn = backends.cudnn, backends.cuda.matmul, backends.mkldnn
-    with _lock, torch.no_grad(), ExitStack() as undo:
-        # `allow_tf32` and `cudnn.flags` raise once the application has used `fp32_precision`.
-        for operation in (cudnn.conv, matmul, mkldnn.conv, mkldnn.matmul):
-            if operation.fp32_precision not in ("ieee", "none"):
-                undo.callback(_restore_precision, operation, operation.fp32_precision)
-                operation.fp32_precision = "ieee"
-        for owner, name, value in (
-            (matmul, "allow_fp16_reduced_precision_reduction", False),
-            (matmul, "allow_fp16_accumulation", False),
-            (cudnn, "benchmark", search),
-        ):
-            undo.callback(setattr, owner, name, getattr(owner, name))
-            setattr(owner, name, value)
-        for device_type in filter(torch.is_autocast_enabled, ("cpu", "cuda")):
-            undo.enter_context(torch.autocast(device_type, enabled=False))
-        yield
-
-
-def _restore_precision(operation: Any, value: str) -> None:
-    """A value that was inherited from `torch.backends` stays inherited."""
-    operation.fp32_precision = "none"
-    if operation.fp32_precision != value:
-        operation.fp32_precision = value
 
 
 class TorchBackend(Backend):
@@ -89,8 +38,59 @@ class TorchBackend(Backend):
         arrays = self.feed(images, thresholds)[IMAGES], thresholds
         with (
             RuntimeFailure.explaining("PyTorch failed", RuntimeError),
-            exact_sums(),
+            full_precision(),
             torch.inference_mode(),
         ):
             outputs = self.detector(*(torch.tensor(array, device="cpu") for array in arrays))
             return Outputs(*(output.numpy() for output in outputs))
+
+
+def best_device() -> str:
+    """`cuda` if PyTorch can use a GPU, and else `cpu`."""
+    return "cuda" if torch.cuda.is_available() else "cpu"
+
+
+def torch_device(settings: Settings) -> torch.device:
+    """The device that the settings name. Raises `RuntimeFailure` if PyTorch cannot use it."""
+    if settings.gpu is None:
+        return torch.device("cpu")
+    driver.start()
+    # A PyTorch that was built without CUDA raises AssertionError.
+    with RuntimeFailure.explaining("PyTorch cannot start CUDA", RuntimeError, AssertionError):
+        torch.cuda.init()
+    if settings.gpu >= (count := torch.cuda.device_count()):
+        raise RuntimeFailure(f"{settings.device} is not available: PyTorch sees {count} GPUs")
+    return torch.device("cuda", settings.gpu)
+
+
+@contextmanager
+def full_precision(benchmark: bool = False) -> Iterator[None]:
+    """Infer with FP32 accumulation, no TF32 and no autocast, whatever the application has set.
+
+    With `benchmark`, cuDNN times its algorithms for each new shape. All settings are put back.
+    """
+    backends: Any = torch.backends
+    cudnn, matmul, mkldnn = backends.cudnn, backends.cuda.matmul, backends.mkldnn
+    with _lock, torch.no_grad(), ExitStack() as undo:
+        # `allow_tf32` and `cudnn.flags` raise once the application has used `fp32_precision`.
+        for operation in (cudnn.conv, matmul, mkldnn.conv, mkldnn.matmul):
+            if operation.fp32_precision not in ("ieee", "none"):
+                undo.callback(_restore_precision, operation, operation.fp32_precision)
+                operation.fp32_precision = "ieee"
+        for owner, name, value in (
+            (matmul, "allow_fp16_reduced_precision_reduction", False),
+            (matmul, "allow_fp16_accumulation", False),
+            (cudnn, "benchmark", benchmark),
+        ):
+            undo.callback(setattr, owner, name, getattr(owner, name))
+            setattr(owner, name, value)
+        for device_type in filter(torch.is_autocast_enabled, ("cpu", "cuda")):
+            undo.enter_context(torch.autocast(device_type, enabled=False))
+        yield
+
+
+def _restore_precision(operation: Any, value: str) -> None:
+    """Put a setting back. If it was inherited from `torch.backends`, it is inherited again."""
+    operation.fp32_precision = "none"
+    if operation.fp32_precision != value:
+        operation.fp32_precision = value

@@ -1,22 +1,55 @@
-"""TensorRT: one shared engine, and a context and a CUDA graph for each slot and batch size."""
+"""TensorRT: running an engine, and the library that both builds and runs engines.
 
+All slots share one engine. Each slot has a context and a CUDA graph for each batch size.
+"""
+
+import functools
 import math
+import signal
+import threading
+from collections import deque
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, cast
+from typing import Any, TypeVar, cast
 
 from yolo_deploy.backends import driver
-from yolo_deploy.backends.cuda import Cuda
-from yolo_deploy.backends.cuda_backend import CudaBackend, FixedBatch, graph_sizes
-from yolo_deploy.backends.cuda_slot import Slot
-from yolo_deploy.backends.trt_library import library, signals_put_off
-from yolo_deploy.errors import InputError, RuntimeFailure
+from yolo_deploy.backends.cuda_backend import CudaBackend, FixedBatch, Slot, graph_sizes
+from yolo_deploy.errors import InputError, RuntimeFailure, YoloDeployError
+from yolo_deploy.extras import require
 from yolo_deploy.spec.artifacts import rebuild_advice
 from yolo_deploy.spec.metadata import Builder
 from yolo_deploy.spec.tensors import IMAGES
 
+OLDEST_TENSORRT = (10, 3)
 
-class ForeignEngineError(RuntimeFailure):
-    """The plan is for another GPU or another version of TensorRT."""
+Value = TypeVar("Value")
+
+
+class IncompatibleEngineError(RuntimeFailure):
+    """The engine was built for another GPU or another version of TensorRT."""
+
+
+@contextmanager
+def defer_signals() -> Iterator[None]:
+    """Run Python's signal handlers after the block, and not during it.
+
+    TensorRT calls our logger, and swallows any exception raised there, such as that of Ctrl-C.
+    """
+    handlers: dict[int, Callable[..., object]] = {}
+    received: list[int] = []
+    if threading.current_thread() is threading.main_thread():  # handlers run only there
+        present = {number: signal.getsignal(number) for number in signal.valid_signals()}
+        handlers = {number: handler for number, handler in present.items() if callable(handler)}
+    try:
+        for number in handlers:
+            signal.signal(number, lambda number, frame: received.append(number))
+        yield
+    finally:
+        for number, handler in handlers.items():
+            signal.signal(number, handler)
+        for number in received:
+            handlers[number](number, None)
 
 
 class TensorRTBackend(CudaBackend):
@@ -28,13 +61,13 @@ class TensorRTBackend(CudaBackend):
     def probe(cls, package: str) -> str:
         trt = library(cast(Builder, package))
         try:
-            Cuda(0)
+            driver.open_gpu(0)
         except RuntimeFailure as error:
             state = "is installed and compiles engines" if trt.rtx else "is installed"
             raise RuntimeFailure(f"{trt.version} {state}, but {error}") from error
         return trt.version
 
-    @signals_put_off()
+    @defer_signals()
     def load(self, path: Path) -> None:
         assert self.metadata.engine
         trt = self.trt = library(self.metadata.engine.builder)
@@ -42,7 +75,7 @@ class TensorRTBackend(CudaBackend):
         step = f"load {path} on {driver.gpus()[self.cuda.index]}"
         runtime = self._keep(trt.api.Runtime(trt.logger))
         engine = runtime.deserialize_cuda_engine(path.read_bytes())
-        self.engine = trt.check(engine, step, advice, ForeignEngineError)
+        self.engine = trt.check(engine, step, advice, IncompatibleEngineError)
         self.cleanup.callback(delattr, self, "engine")
         # Buffers are sized from the sidecar, so an edited one must not reach the GPU.
         names = map(engine.get_tensor_name, range(engine.num_io_tensors))
@@ -51,21 +84,21 @@ class TensorRTBackend(CudaBackend):
         if actual != {name: shape for name, (_, shape) in expected.items()}:
             raise InputError(f"the tensors of {path} do not match its sidecar.{advice}")
 
-    @signals_put_off()
-    def fill(self, slot: Slot) -> list[FixedBatch]:
+    @defer_signals()
+    def create_batches(self, slot: Slot) -> list[FixedBatch]:
         # A slot's contexts never run at once, so they share one block of scratch memory.
         needed = self.engine.device_memory_size_v2
         scratch = self.cuda.allocate(needed, self.cleanup), needed
         sizes = graph_sizes(self.metadata.max_batch)
         return [self._fixed_batch(slot, size, scratch) for size in sizes]
 
-    @signals_put_off()
+    @defer_signals()
     def close(self) -> None:
         super().close()
 
     def _fixed_batch(self, slot: Slot, size: int, scratch: tuple[int, int]) -> FixedBatch:
-        """A graph is tied to its context's shapes and addresses, so each has its own context."""
-        trt, context, stream = self.trt, self._keep(self._new_context()), int(slot.stream)
+        """A CUDA graph is tied to one context's shapes and addresses, so each size gets one."""
+        trt, context, stream = self.trt, self._keep(self._create_context()), slot.stream.pointer
         if profile := self._profile_for(size):
             try:
                 context.set_optimization_profile_async(profile, stream)
@@ -98,19 +131,74 @@ class TensorRTBackend(CudaBackend):
                 distances[index] = abs(math.log(tuned / size))
         return min(distances, key=distances.__getitem__, default=0)
 
-    def _new_context(self) -> Any:
+    def _create_context(self) -> Any:
         trt = self.trt
         our_memory = trt.api.ExecutionContextAllocationStrategy.USER_MANAGED
         if not trt.rtx:
             return trt.check(self.engine.create_execution_context(our_memory), "create a context")
         config = self._keep(trt.check(self.engine.create_runtime_config(), "configure a context"))
         config.set_execution_context_allocation_strategy(our_memory)
-        # By default it compiles a shape's kernels later, and the graph would keep the slow ones.
+        # By default a shape's fast kernels come later, and the graph would keep the slow ones.
         strategies = trt.api.DynamicShapesKernelSpecializationStrategy
         config.dynamic_shapes_kernel_specialization_strategy = strategies.EAGER
         return trt.check(self.engine.create_execution_context(config), "create a context")
 
     def _keep(self, value: Any) -> Any:
-        """Hold one of TensorRT's objects until all that was made after it is freed."""
+        """Keep a TensorRT object alive until everything that was created after it is freed."""
         self.cleanup.callback([value].clear)
         return value
+
+
+@functools.cache  # TensorRT keeps the first logger that it is given, for the life of the process
+def library(name: Builder) -> "Library":
+    """Open either TensorRT package. Raises `RuntimeFailure` if it is missing or too old."""
+    return Library(name)
+
+
+class Library:
+    """`tensorrt` or `tensorrt-rtx`, with a logger that keeps its errors for our messages."""
+
+    def __init__(self, name: Builder) -> None:
+        self.name, self.rtx = name, name == "tensorrt-rtx"
+        self.api = _import_api(name)
+        self.version: str = self.api.__version__
+        if not self.rtx and tuple(map(int, self.version.split(".")[:2])) < OLDEST_TENSORRT:
+            raise RuntimeFailure(f"TensorRT {self.version} is too old; 10.3 or later is needed")
+        self.errors: deque[str] = deque(maxlen=10)
+        errors, base = self.errors, self.api.ILogger
+
+        class Logger(base):  # type: ignore[misc, valid-type]
+            def log(self, severity: Any, message: str) -> None:
+                if int(severity) <= int(base.Severity.ERROR):
+                    errors.append(message)
+
+        self.logger = Logger()
+
+    def check(
+        self,
+        result: Value | None,
+        step: str,
+        advice: str = "",
+        kind: type[YoloDeployError] = RuntimeFailure,
+    ) -> Value:
+        """Return the result of a TensorRT call, or raise `kind` with the logged errors.
+
+        TensorRT fails by returning None or False, and gives the reason only to its logger.
+        """
+        if result is None or result is False:
+            reasons = " ".join(self.errors) or "no reason was logged"
+            self.errors.clear()
+            raise kind(f"{self.name} {self.version} cannot {step}: {reasons}{advice}")
+        return result
+
+
+def _import_api(name: Builder) -> Any:
+    """Either package may be the only one installed, so neither is imported at the top."""
+    require(name)
+    if name == "tensorrt-rtx":
+        import tensorrt_rtx
+
+        return tensorrt_rtx
+    import tensorrt
+
+    return tensorrt

@@ -11,13 +11,17 @@ from torch import Tensor, nn
 
 from yolo_deploy.backends import driver
 from yolo_deploy.backends.base import Settings
-from yolo_deploy.backends.cuda import Block, Cuda, capture_lock
-from yolo_deploy.backends.cuda_backend import CudaBackend, FixedBatch, graph_sizes
-from yolo_deploy.backends.cuda_slot import Slot
-from yolo_deploy.backends.fast_eager import try_channels_last
+from yolo_deploy.backends.cuda_backend import (
+    Bindings,
+    CudaBackend,
+    FixedBatch,
+    Slot,
+    capture_lock,
+    graph_sizes,
+)
 from yolo_deploy.backends.folding import fold_batch_norms
-from yolo_deploy.backends.pytorch import exact_sums, torch_device
-from yolo_deploy.backends.torch_detector import Detector
+from yolo_deploy.backends.pytorch import full_precision, torch_device
+from yolo_deploy.backends.torch_detector import Detector, try_channels_last
 from yolo_deploy.errors import RuntimeFailure
 from yolo_deploy.spec.metadata import Metadata
 
@@ -30,7 +34,7 @@ class TorchCudaBackend(CudaBackend):
     runtime = "torch"
 
     def __init__(self, network: nn.Module, metadata: Metadata, settings: Settings) -> None:
-        self.device, self.tuned = torch_device(settings), settings.precision == "fp16"
+        self.device, self.fp16 = torch_device(settings), settings.precision == "fp16"
         self.capture_failed = False
         with RuntimeFailure.explaining(f"PyTorch cannot use {self.device}", RuntimeError):
             super().__init__(network, metadata, settings)
@@ -49,12 +53,12 @@ class TorchCudaBackend(CudaBackend):
         driver.start()
         with RuntimeFailure.explaining(f"{torch.__version__} is installed, but", RuntimeError):
             torch.ones(1, device="cuda").add(1).item()
-        Cuda(0)
+        driver.open_gpu(0)
         return str(torch.__version__)
 
     def load(self, network: nn.Module) -> None:
         size, channels = self.metadata.spec.size, self.metadata.spec.dialect.input_channels
-        if self.tuned:
+        if self.fp16:
             shape = self.metadata.max_batch, channels, size.height, size.width
             folded = fold_batch_norms(network, shape).half()
             self.detector = Detector(folded, self.metadata, torch.float16)
@@ -62,35 +66,36 @@ class TorchCudaBackend(CudaBackend):
             self.detector = Detector(copy.deepcopy(network), self.metadata)
         self.cleanup.callback(self._empty_cache)
         self.cleanup.callback(delattr, self, "detector")
-        with capture_lock:  # it waits for the whole GPU, which would break another's capture
+        with capture_lock:  # these steps wait for the whole GPU
             self.detector.to(self.device)
-            if self.tuned:
-                with exact_sums(search=True):
+            if self.fp16:
+                with full_precision(benchmark=True):
                     try_channels_last(self.detector.network, size, self.device, channels)
             torch.cuda.synchronize(self.device)
 
-    def fill(self, slot: Slot) -> list[FixedBatch]:
+    def create_batches(self, slot: Slot) -> list[FixedBatch]:
         # PyTorch's own streams come from a small pool, where graphs can free each other's memory.
-        stream = torch.cuda.ExternalStream(int(slot.stream), self.device)
-        self.cleanup.callback(self._empty_cache)  # of this stream's memory, while it still exists
-        if self.tuned and not self.capture_failed:
+        stream = torch.cuda.ExternalStream(slot.stream.pointer, self.device)
+        self.cleanup.callback(self._empty_cache)  # runs before the stream is destroyed
+        if self.fp16 and not self.capture_failed:
             try:
-                return self._captured(slot, stream)
+                return self._capture_batches(slot, stream)
             except RuntimeError as error:
                 self.capture_failed = True
                 # Ending a failed capture raises too, and the first error is the one that says why.
                 self.warn_no_graph(str(error.__context__ or error).partition("\n")[0])
-        return [
-            FixedBatch(slot, size, partial(_run_on, stream, exact_sums()(self._step(slot, size))))
-            for size in range(1, slot.max_batch + 1)
-        ]
+        return [self._eager_batch(slot, size, stream) for size in range(1, slot.max_batch + 1)]
 
-    def _captured(self, slot: Slot, stream: torch.cuda.Stream) -> list[FixedBatch]:
+    def _eager_batch(self, slot: Slot, size: int, stream: torch.cuda.Stream) -> FixedBatch:
+        step = full_precision()(self._step(slot, size))
+        return FixedBatch(slot, size, partial(_run_on, stream, step))
+
+    def _capture_batches(self, slot: Slot, stream: torch.cuda.Stream) -> list[FixedBatch]:
         batches: list[FixedBatch] = []
         pool = torch.cuda.graph_pool_handle()  # one graph of a slot runs at a time
         for size in reversed(graph_sizes(slot.max_batch)):
             step, graph = self._step(slot, size), torch.cuda.CUDAGraph()
-            with capture_lock, torch.cuda.stream(stream), exact_sums(search=True):
+            with capture_lock, torch.cuda.stream(stream), full_precision(benchmark=True):
                 for _ in range(WARM_UP_RUNS):
                     step()
                 with torch.cuda.graph(graph, pool, stream, capture_error_mode="thread_local"):
@@ -101,7 +106,7 @@ class TorchCudaBackend(CudaBackend):
 
     def _step(self, slot: Slot, size: int) -> Callable[[], None]:
         """A function that runs the detector from the slot's inputs into its outputs."""
-        inputs, outputs = (self._tensors(block, size) for block in (slot.inputs, slot.outputs))
+        inputs, outputs = self._tensors(slot.inputs, size), self._tensors(slot.outputs, size)
 
         def step() -> None:
             for output, result in zip(outputs, self.detector(*inputs), strict=True):
@@ -109,11 +114,11 @@ class TorchCudaBackend(CudaBackend):
 
         return step
 
-    def _tensors(self, block: Block, size: int) -> list[Tensor]:
-        """The GPU's side of a block, uncopied."""
+    def _tensors(self, bindings: Bindings, size: int) -> list[Tensor]:
+        """PyTorch tensors that share the bindings' memory on the GPU."""
         tensors = []
-        for name, address in block.addresses(size).items():
-            dtype, shape = block.types[name]
+        for name, address in bindings.addresses(size).items():
+            dtype, shape = bindings.types[name]
             interface = {
                 "version": 2,
                 "typestr": np.dtype(dtype).str,
@@ -125,7 +130,7 @@ class TorchCudaBackend(CudaBackend):
         return tensors
 
     def _empty_cache(self) -> None:
-        # After a failed capture, PyTorch's allocator believes that it still runs, and may abort.
+        # After a failed capture, the allocator believes that the capture goes on, and may abort.
         if not self.capture_failed:
             torch.cuda.empty_cache()
 

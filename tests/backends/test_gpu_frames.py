@@ -1,6 +1,9 @@
 """Tensors as images: on the CPU, on the stand-in device, and on a real GPU."""
 
 import asyncio
+import ctypes
+import sys
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -11,8 +14,8 @@ from tests import swatches
 from tests.frames import LAYOUTS, in_pillow, noise
 from tests.standin.driver import Tensor
 from tests.swatches import assert_scene, scene
-from yolo_deploy import InputError
-from yolo_deploy.backends import dlpack
+from yolo_deploy import InputError, RuntimeFailure
+from yolo_deploy.backends.gpu_frames import read_rgb
 from yolo_deploy.export import to_engine
 
 
@@ -84,14 +87,38 @@ def test_a_tensor_that_is_no_image_is_refused(standin, runner):
         runner.predict_batch(torch.tensor(scene(0)))
 
 
-def test_a_capsule_of_pytorch_is_read_as_pytorch_describes_it():
+def on_gpu(capsule):
+    """A producer that says that the memory in this DLPack capsule is on the first GPU."""
+    return SimpleNamespace(__dlpack_device__=lambda: (2, 0), __dlpack__=lambda **_: capsule)
+
+
+def test_a_capsule_of_pytorch_is_read_as_pytorch_describes_it(standin):
     tensor = torch.zeros(3, 9, 7, dtype=torch.uint8).permute(1, 2, 0)[2:]
-    frame = dlpack._unpack(tensor.__dlpack__(), 0)
-    assert (frame.address, frame.shape, frame.strides) == (
-        tensor.data_ptr(),
-        tensor.shape,
-        tensor.stride(),
-    )
+    frame = read_rgb(on_gpu(tensor.__dlpack__()), "rgb", gpu=0)
+    assert frame.address == tensor.data_ptr()
+    assert (frame.shape, frame.strides) == (tensor.shape, tensor.stride())
+
+
+def test_a_producer_may_give_a_byte_offset_and_no_strides(standin):
+    array = noise(5, 4)
+    capsule = array.__dlpack__()
+    signature = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)
+    address = signature(("PyCapsule_GetPointer", ctypes.pythonapi))(capsule, b"dltensor")
+    words = (ctypes.c_uint64 * 6).from_address(address)
+    data, strides, byte_offset = 0, 4, 5  # their places in dlpack.h's DLTensor
+    words[data], words[strides], words[byte_offset] = array.ctypes.data - 64, 0, 64
+    frame = read_rgb(on_gpu(capsule), "rgb", gpu=0)
+    assert (frame.address, frame.strides) == (array.ctypes.data, array.strides)
+
+
+@pytest.mark.parametrize("package", [None, SimpleNamespace(__spec__=None, __version__="1.1.0")])
+def test_only_a_tensor_on_a_gpu_needs_cuda_core(standin, swatch_onnx, monkeypatch, package):
+    monkeypatch.setitem(sys.modules, "cuda.core", package)
+    with yolo_deploy.load(swatch_onnx, device="cpu") as runner:
+        assert_scene(runner.predict(torch.tensor(scene(2))), 2)
+        for call in (runner.predict, lambda image: runner.submit(image).result()):
+            with pytest.raises(RuntimeFailure, match=r"cuda.core.*pip install"):
+                call(Tensor(standin, scene(2)))
 
 
 def test_pytorch_tensors_give_the_result_of_their_arrays(
@@ -109,9 +136,9 @@ def test_pytorch_tensors_give_the_result_of_their_arrays(
         if real_gpu:
             frame = noise(1920, 1080)
             expected = runner.predict(in_pillow(frame, (32, 32))).confidence
-            on_gpu = torch.tensor(frame, device="cuda")
-            planar = on_gpu.permute(2, 0, 1).contiguous().permute(1, 2, 0)
-            for tensor, color in [(on_gpu, "rgb"), (on_gpu.flip(2), "bgr"), (planar, "rgb")]:
+            packed = torch.tensor(frame, device="cuda")
+            planar = packed.permute(2, 0, 1).contiguous().permute(1, 2, 0)
+            for tensor, color in [(packed, "rgb"), (packed.flip(2), "bgr"), (planar, "rgb")]:
                 found = runner.predict(tensor, color=color)
                 np.testing.assert_array_equal(found.confidence, expected)
             with torch.cuda.stream(torch.cuda.Stream()):
