@@ -202,3 +202,6 @@ def _import_api(name: Builder) -> Any:
     import tensorrt
 
     return tensorrt
+
+
+ForeignEngineError = IncompatibleEngineError  # SHIM

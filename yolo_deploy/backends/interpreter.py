@@ -1,0 +1,1 @@
+from yolo_deploy.backends.torch_detector import Interpreter as Interpreter  # SHIM
