@@ -5,13 +5,10 @@ from torch import nn
 
 from tests.graphs import output_of
 from yolo_deploy.export.trace import trace
-from yolo_deploy.graph.builder import Builder, port
-from yolo_deploy.passes.int8 import weights_only
+from yolo_deploy.graph.builder import GraphBuilder, port
 from yolo_deploy.passes.onnx_file import session_of
 from yolo_deploy.passes.pool_first import pool_first
-from yolo_deploy.passes.winograd import timing
-from yolo_deploy.passes.winograd.convolution import POINTS, Tiling, plain_convolution
-from yolo_deploy.passes.winograd.rewrite import with_winograd
+from yolo_deploy.passes.winograd import POINTS, Tiling, plain_convolution, with_winograd
 from yolo_deploy.spec.spec import Dialect, Size, Spec
 
 SIZE = Size(27, 38)
@@ -82,7 +79,7 @@ def test_a_wide_layer_rounds_little_at_any_tile(tile):
     rng = np.random.default_rng(0)
     weights = rng.standard_normal((16, 256, 3, 3), np.float32)
     planes = rng.standard_normal((1, 256, 30, 30), np.float32)
-    op, source = Builder("network"), port("planes", "float32", planes.shape)
+    op, source = GraphBuilder("network"), port("planes", "float32", planes.shape)
     result = port("result", "float32", (1, 16, 28, 28), op.Conv(source, weights))
     network = op.graph([source], [result])
     session = session_of(with_winograd(network, {network[0]: Tiling(tile, True)}))
@@ -90,31 +87,6 @@ def test_a_wide_layer_rounds_little_at_any_tile(tile):
     assert np.std(session.run(None, {"planes": planes})[0] - exact) < 2e-5 * exact.std()
 
 
-@pytest.mark.parametrize(
-    ("fastest", "attempts"), [(max, [7, 4, 2]), (min, [6, 3, 2]), (lambda _: 2, [2])]
-)
-def test_only_faster_layers_are_rewritten_with_ever_smaller_tiles(
-    mixed, monkeypatch, fastest, attempts
-):
+def test_without_tilings_the_layers_stay_as_they_are(mixed):
     network, *_ = mixed
-    first, second, *_ = filter(None, (plain_convolution(node, 3) for node in network))
-
-    def time_layer(layer, shape, tiles, *_):
-        best = 0.5 if layer is first else 0.95
-        return {Tiling(tiles[0], False): 1.2, Tiling(fastest(tiles), True): best}
-
-    monkeypatch.setattr(timing, "_time_layer", time_layer)
-    assert list(timing.fastest_tilings([first, second], 8, None)) == [
-        {first.node: Tiling(tile, True)} for tile in attempts
-    ]
-    assert not list(timing.fastest_tilings([second], 8, None))
     assert operators(with_winograd(network, {})) == operators(network)
-
-
-def test_only_large_inner_layers_get_int8_weights(mixed, monkeypatch):
-    network, planes, expected = mixed
-    assert not weights_only.large_layers(network)
-    monkeypatch.setattr(weights_only, "LARGE", 1)
-    lighter = weights_only.with_int8_weights(network, weights_only.large_layers(network))
-    assert operators(lighter).count("DequantizeLinear") == operators(lighter).count("Gemm") == 1
-    assert 0 < np.abs(output_of(lighter, planes) - expected).max() < 0.01

@@ -1,23 +1,28 @@
-"""Writing ONNX graphs on onnx-ir, a node a call: `op.Add(x, 1.0)`."""
+"""Writing ONNX graphs with one call for each node, such as `op.Add(x, 1.0)`."""
 
 import functools
-from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
 import onnx_ir as ir
 from numpy.typing import ArrayLike
+from onnx_ir.passes.common import NameFixPass, RemoveUnusedNodesPass
 
 OPSET = 18
+IR_VERSION = 10
 FLOAT, INT32 = ir.DataType.FLOAT, ir.DataType.INT32
 
 Value = ir.Value
 Operand = Value | ArrayLike | None
 
 
-class Builder:
-    """Collects the nodes of one new graph. The graphs that it copies from stay as they were."""
+class GraphBuilder:
+    """Collects the nodes of one new graph, which may be new or copied from old graphs.
+
+    A pass walks over an old graph, calls `copy` on each node that stays and writes other nodes in
+    place of the rest. The old graph is never changed.
+    """
 
     def __init__(self, scope: str) -> None:
         self.scope = scope  # a new node is named `scope/Operator`
@@ -25,7 +30,7 @@ class Builder:
         self._copies: dict[Value, Value] = {}
 
     def __getattr__(self, operator: str) -> Callable[..., Value]:
-        """An operator with one output. Numbers and arrays become constants."""
+        """Any ONNX operator with one output. Inputs that are numbers or arrays become constants."""
         if not operator[0].isupper():
             raise AttributeError(operator)
         return functools.partial(self._single, operator)
@@ -43,7 +48,7 @@ class Builder:
         return list(node.outputs)
 
     def constant(self, values: ArrayLike, name: str | None = None) -> Value:
-        """An initializer. Python's floats become FP32."""
+        """Make an initializer. Python's floats and FP64 arrays become FP32."""
         array = np.asarray(values)
         if array.dtype == np.float64:
             array = array.astype(np.float32)
@@ -61,8 +66,8 @@ class Builder:
             return [value]
         return self.node("Split", [value, list(sizes)], len(sizes), axis=axis)
 
-    def twin(self, value: Value) -> Value:
-        """What stands in the new graph for a value of an old one. Weights share their memory."""
+    def copy_of(self, value: Value) -> Value:
+        """The new graph's counterpart of an old graph's value. Weights share their memory."""
         if value not in self._copies:
             self._copies[value] = Value(
                 name=value.name, type=value.type, shape=value.shape, const_value=value.const_value
@@ -74,9 +79,9 @@ class Builder:
         self._copies[old] = new
 
     def copy(self, node: ir.Node, inputs: Sequence[Operand] | None = None) -> list[Value]:
-        """Add an old graph's node, on the twins of its inputs or on others."""
+        """Add an old graph's node. It reads `inputs`, or else the copies of its own inputs."""
         if inputs is None:
-            inputs = [value and self.twin(value) for value in node.inputs]
+            inputs = [value and self.copy_of(value) for value in node.inputs]
         outputs = self.node(node.op_type, inputs, len(node.outputs), **node.attributes)
         self._nodes[-1].name = node.name
         for old, new in zip(node.outputs, outputs, strict=True):
@@ -85,41 +90,37 @@ class Builder:
         return outputs
 
     def embed(self, graph: ir.Graph, source: Value) -> Value:
-        """Add a whole graph of one input and one output, which then reads `source`."""
+        """Add a whole graph, with `source` as its one input, and return its one output."""
         self.replace(graph.inputs[0], source)
         for node in graph:
             self.copy(node)
-        return self.twin(graph.outputs[0])
+        return self.copy_of(graph.outputs[0])
 
     def graph(
         self, inputs: Sequence[Value], outputs: Sequence[Value], opset: int = OPSET
     ) -> ir.Graph:
-        """The nodes that lead to `outputs`, with names made unique. This ends the builder's use."""
-        needed, nodes = set(outputs), []
-        for node in reversed(self._nodes):
-            if needed.isdisjoint(node.outputs):
-                for index in range(len(node.inputs)):
-                    node.replace_input_with(index, None)  # or it would count as a reader
-            else:
-                nodes.append(node)
-                needed.update(_reads(node))
-        nodes.reverse()
-        read = dict.fromkeys([*(x for node in nodes for x in node.inputs if x), *outputs])
-        weights = [x for x in read if x.const_value is not None and not x.producer()]
-        _number_repeats(nodes)
-        _number_repeats([*inputs, *outputs, *weights, *(x for n in nodes for x in n.outputs)])
-        return ir.Graph(
-            inputs,
-            outputs,
-            nodes=nodes,
-            initializers=weights,
-            opset_imports={"": opset},
-            name=self.scope,
-        )
+        """Finish the graph: drop the nodes that lead to no output, and number repeated names.
 
-    def like(self, old: ir.Graph) -> ir.Graph:
-        """The new graph, with the inputs and outputs of the old one that it was copied from."""
-        inputs, outputs = ([self.twin(x) for x in ports] for ports in (old.inputs, old.outputs))
+        The builder cannot be used afterwards.
+        """
+        graph = ir.Graph(
+            inputs, outputs, nodes=self._nodes, opset_imports={"": opset}, name=self.scope
+        )
+        model = ir.Model(graph, ir_version=IR_VERSION)
+        RemoveUnusedNodesPass()(model)
+        NameFixPass()(model)
+
+        # A graph stores its initializers by name, so they join it once their names are unique.
+        read = [value for node in graph for value in node.inputs if value]
+        for value in [*read, *outputs]:
+            if value.const_value is not None and not value.producer():
+                graph.register_initializer(value)
+        return graph
+
+    def graph_like(self, old: ir.Graph) -> ir.Graph:
+        """Finish the graph, with the inputs, outputs and opset of the graph it was copied from."""
+        inputs = [self.copy_of(value) for value in old.inputs]
+        outputs = [self.copy_of(value) for value in old.outputs]
         for theirs, ours in zip(old.outputs, outputs, strict=True):
             ours.name, ours.type, ours.shape = theirs.name, theirs.type, theirs.shape
         return self.graph(inputs, outputs, old.opset_imports[""])
@@ -129,28 +130,9 @@ class Builder:
 
 
 def port(name: str, dtype: str, shape: Sequence[int | str], value: Value | None = None) -> Value:
-    """Name and type a graph's input or, given its `value`, an output."""
+    """Make a graph input with this name, type and shape, or give them to an output `value`."""
     value = value or Value()
     value.name = name
     value.type = ir.TensorType(ir.DataType.from_numpy(np.dtype(dtype)))
     value.shape = ir.Shape(shape)
     return value
-
-
-def _reads(node: ir.Node) -> Iterator[Value]:
-    """A node's inputs, and those of the nodes in its body if it has one."""
-    yield from filter(None, node.inputs)
-    for inner in node.attributes["body"].value if "body" in node.attributes else ():
-        yield from _reads(inner)
-
-
-def _number_repeats(items: Iterable[ir.Node | Value]) -> None:
-    repeats: Counter[str | None] = Counter()
-    taken: set[str | None] = set()
-    for item in dict.fromkeys(items):
-        name = stem = item.name
-        while name and name in taken:
-            repeats[stem] += 1
-            name = f"{stem}_{repeats[stem]}"
-        item.name = name
-        taken.add(name)

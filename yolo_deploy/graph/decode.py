@@ -1,19 +1,21 @@
-"""From the network's flat output to candidate boxes, as the spec's dialect reads it."""
+"""Decoding the network's flat output into candidate boxes, by the rules of the spec's dialect."""
 
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from yolo_deploy.graph.builder import Builder, Value
-from yolo_deploy.graph.ranking import first_max, positions
+from yolo_deploy.graph.builder import GraphBuilder, Value
 from yolo_deploy.spec.spec import BOX_FIELDS, Spec
 
-LARGEST_LOG = 20.0  # the area of a larger box would near the end of FP32
+LARGEST_LOG = 20.0  # with a larger exponent, a box's area could overflow FP32
 
 
 class Candidates(NamedTuple):
-    """G groups of n boxes, which NMS treats apart. G is 1 unless every class is a candidate."""
+    """G groups of n boxes. NMS runs on each group separately.
+
+    There is one group, or one for each class in a dialect where every class is a candidate.
+    """
 
     groups: int
     in_group: int  # n
@@ -24,15 +26,19 @@ class Candidates(NamedTuple):
     table: Value  # [N, 6, G, n]: corners, score and label
 
 
-def decode(op: Builder, output: Value, threshold: Value, spec: Spec) -> Candidates:
-    """The candidates in `[N, width]`. An eligible one passes `threshold`, `[N, 1, 1, 1]`."""
+def decode(op: GraphBuilder, output: Value, threshold: Value, spec: Spec) -> Candidates:
+    """Decode the network's `output`, `[N, width]`.
+
+    A candidate is eligible for NMS if it has a positive size and exceeds its image's confidence
+    `threshold`, `[N, 1, 1, 1]`.
+    """
     dialect, activations = spec.dialect, spec.dialect.activations
     groups = len(spec.names) if dialect.candidates == "every-class" else 1
     count = spec.candidate_count // groups
     cell = np.arange(spec.cells).repeat(count // spec.cells)  # of each box
-    box_places, class_places = _places(spec)
+    box_indices, class_indices = _field_indices(spec)
 
-    offset, size, conf = op.split(_box_fields(op, output, box_places, spec), [2, 2, 1], axis=1)
+    offset, size, conf = op.split(_box_fields(op, output, box_indices, spec), [2, 2, 1], axis=1)
     offset = _activate(op, offset, activations["centre"])
     size = _activate(op, size, activations["size"])
     conf = _activate(op, conf, activations["conf"])
@@ -40,7 +46,7 @@ def decode(op: Builder, output: Value, threshold: Value, spec: Spec) -> Candidat
         size = op.Mul(size, size)
     corners = _corners(op, offset, size, cell, spec)
 
-    classes = op.Gather(output, class_places[:, None, cell], axis=1)  # [N, C, 1, n]
+    classes = op.Gather(output, class_indices[:, None, cell], axis=1)  # [N, C, 1, n]
     label, class_value = _classes(op, classes, count, spec)
     score = conf if dialect.score == "conf" else op.Mul(conf, class_value)
 
@@ -57,37 +63,39 @@ def decode(op: Builder, output: Value, threshold: Value, spec: Spec) -> Candidat
     return Candidates(groups, count, corners, score, label, rank, table)
 
 
-def _places(spec: Spec) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
-    """Where in the flat output the box fields `[5, B, cells]` and the classes `[C, cells]` lie."""
+def _field_indices(spec: Spec) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
+    """Indices into the flat output: of the box fields `[5, B, cells]` and classes `[C, cells]`."""
     dialect, cells = spec.dialect, spec.cells
-    cell, places, start = np.arange(cells), {}, 0
+    cell, indices, start = np.arange(cells), {}, 0
     for group in dialect.groups:
         width = len(spec.names) if "classes" in group else len(group) * dialect.boxes
         for position, field in enumerate(group):
             slot = np.arange(position, width, len(group))[:, None]
             if dialect.layout == "blocks":
-                places[field] = start * cells + cell * width + slot
+                indices[field] = start * cells + cell * width + slot
             elif dialect.channels_first:
-                places[field] = (start + slot) * cells + cell
+                indices[field] = (start + slot) * cells + cell
             else:
-                places[field] = cell * spec.cell_width + start + slot
+                indices[field] = cell * spec.cell_width + start + slot
         start += width
-    return np.stack([places[field] for field in BOX_FIELDS]), places["classes"]
+    return np.stack([indices[field] for field in BOX_FIELDS]), indices["classes"]
 
 
-def _box_fields(op: Builder, output: Value, places: NDArray[np.int64], spec: Spec) -> Value:
-    """x, y, w, h and conf as `[N, 5, 1, n]`: of every box by cell, or of each cell's best."""
+def _box_fields(op: GraphBuilder, output: Value, indices: NDArray[np.int64], spec: Spec) -> Value:
+    """x, y, w, h and conf as `[N, 5, 1, n]`, for all boxes or for the best box of each cell."""
     if spec.dialect.candidates != "best-box":
-        return op.Gather(output, places.swapaxes(1, 2).reshape(5, 1, -1), axis=1)
+        return op.Gather(output, indices.swapaxes(1, 2).reshape(5, 1, -1), axis=1)
     boxes = spec.dialect.boxes
-    conf = op.Gather(output, places[-1:], axis=1)
-    if spec.dialect.activations["conf"] == "clamp":  # the only one that makes ties
+    conf = op.Gather(output, indices[-1:], axis=1)
+    if spec.dialect.activations["conf"] == "clamp":  # no other activation makes ties
         conf = _activate(op, conf, "clamp")
     is_best = op.Equal(first_max(op, conf, boxes, axis=-2), positions(boxes, 1))
-    return op.ReduceSum(op.Where(is_best, op.Gather(output, places, axis=1), 0.0), [2])
+    return op.ReduceSum(op.Where(is_best, op.Gather(output, indices, axis=1), 0.0), [2])
 
 
-def _corners(op: Builder, offset: Value, size: Value, cell: NDArray[np.int64], spec: Spec) -> Value:
+def _corners(
+    op: GraphBuilder, offset: Value, size: Value, cell: NDArray[np.int64], spec: Spec
+) -> Value:
     dialect = spec.dialect
     counts = {"image": (1, 1), "cell": (spec.columns, spec.rows), "pixel": spec.size}
     units = {name: 1 / np.reshape(count, (2, 1, 1)) for name, count in counts.items()}
@@ -98,18 +106,18 @@ def _corners(op: Builder, offset: Value, size: Value, cell: NDArray[np.int64], s
     return op.Concat(op.Sub(centre, half), op.Add(centre, half), axis=1)
 
 
-def _classes(op: Builder, classes: Value, count: int, spec: Spec) -> tuple[Value, Value]:
+def _classes(op: GraphBuilder, classes: Value, count: int, spec: Spec) -> tuple[Value, Value]:
     """Each candidate's label and class value, both broadcasting to `[N, 1, G, n]`."""
     activation, total = spec.dialect.class_activation, len(spec.names)
     values = _activate(op, classes, activation)
     if spec.dialect.candidates == "every-class":
         return op.constant(positions(total, 1)), op.Reshape(values, [-1, 1, total, count])
-    # FP32 rounds a sigmoid's large values to equal ones, so those are compared before it.
+    # In FP32 a sigmoid gives exactly 1 for all large inputs, so its inputs are compared instead.
     compared = values if activation == "clamp" else classes
     return first_max(op, compared, total, axis=-3), op.ReduceMax(values, [1])
 
 
-def _activate(op: Builder, values: Value, activation: str) -> Value:
+def _activate(op: GraphBuilder, values: Value, activation: str) -> Value:
     match activation:
         case "clamp":
             return op.Clip(values, 0.0, 1.0)
@@ -122,3 +130,18 @@ def _activate(op: Builder, values: Value, activation: str) -> Value:
         case "exp":
             return op.Exp(op.Min(values, LARGEST_LOG))
     return values
+
+
+def first_max(op: GraphBuilder, values: Value, count: int, axis: int) -> Value:
+    """`ArgMax` with ties going to the lower index, which runtimes do not promise.
+
+    `axis` is negative and has `count` values. The index is returned as a float.
+    """
+    lesser = op.Less(values, op.ReduceMax(values, [axis]))
+    indices = op.Where(lesser, float(count), positions(count, -axis - 1))
+    return op.ReduceMin(indices, [axis])
+
+
+def positions(count: int, trailing_axes: int = 0) -> NDArray[np.float32]:
+    """0, 1, 2, ... as floats, with shape `[count]` followed by `trailing_axes` axes of size 1."""
+    return np.arange(count, dtype=np.float32).reshape(-1, *[1] * trailing_axes)

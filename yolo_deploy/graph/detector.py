@@ -1,17 +1,30 @@
-"""The whole detector as one graph: uint8 pixels in, final detections out."""
+"""The whole detector as one graph: uint8 pixels in, final detections out.
 
+The front resizes and normalises the pixels. The back decodes the network's output, runs NMS and
+picks the best rows. Both compute in FP32, whatever the network's precision.
+"""
+
+import numpy as np
 import onnx_ir as ir
 
-from yolo_deploy.graph.builder import FLOAT, Builder, Value, port
-from yolo_deploy.graph.postprocess import postprocess
-from yolo_deploy.graph.preprocess import normalise, to_frame
+from yolo_deploy.graph.builder import FLOAT, INT32, GraphBuilder, Value, port
+from yolo_deploy.graph.decode import Candidates, decode, first_max
+from yolo_deploy.graph.limits import check_limits
+from yolo_deploy.graph.nms import keys_by_counting, keys_by_sorting, lowest, nms
+from yolo_deploy.graph.preprocess import normalise, resize_for_network
+from yolo_deploy.images.letterbox import place
 from yolo_deploy.spec import tensors
 from yolo_deploy.spec.metadata import Metadata
 
+FP32_MAX = float(np.finfo(np.float32).max)
+
 
 def detector(network: ir.Graph, metadata: Metadata, *, for_cpu: bool = False) -> ir.Graph:
-    """The stages around a network's graph, with the tensors of docs/formats.md."""
-    op, inputs = Builder("yolov1"), _inputs(metadata)
+    """Put the front and the back around a network. docs/formats.md lists the graph's tensors.
+
+    `for_cpu` gives the same rows with less work for a CPU, through a `Loop` that suits no GPU.
+    """
+    op, inputs = GraphBuilder("yolov1"), _inputs(metadata)
     output = op.embed(network, _front(op, inputs[tensors.IMAGES], metadata))
     results = _back(op, output, inputs, metadata, for_cpu)
     outputs = _outputs([*results, output], metadata)
@@ -19,27 +32,27 @@ def detector(network: ir.Graph, metadata: Metadata, *, for_cpu: bool = False) ->
 
 
 def front(metadata: Metadata) -> ir.Graph:
-    """What comes before the network: from `images` to `network_input`."""
-    op, images = Builder("front"), _inputs(metadata)[tensors.IMAGES]
+    """The front as a graph of its own, from `images` to `network_input`."""
+    op, images = GraphBuilder("front"), _inputs(metadata)[tensors.IMAGES]
     return op.graph([images], [_front(op, images, metadata)])
 
 
 def back(metadata: Metadata, *, for_cpu: bool = False) -> ir.Graph:
-    """What follows the network: from `network_output` and any `thresholds` to four outputs."""
-    op, inputs = Builder("back"), _inputs(metadata)
+    """The back as a graph of its own, from `network_output` and any `thresholds` to detections."""
+    op, inputs = GraphBuilder("back"), _inputs(metadata)
     del inputs[tensors.IMAGES]
     output = port(tensors.NETWORK_OUTPUT, "float32", ["N", metadata.spec.output_width])
     results = _back(op, output, inputs, metadata, for_cpu)
     return op.graph([output, *inputs.values()], _outputs(results, metadata))
 
 
-def _front(op: Builder, images: Value, metadata: Metadata) -> Value:
+def _front(op: GraphBuilder, images: Value, metadata: Metadata) -> Value:
     spec, source = metadata.spec, metadata.source_size
     width, height = spec.size
     op.scope = "resize" if source else "normalise"
     pixels = op.Cast(images, to=FLOAT)  # first, since TensorRT can do nothing else with uint8
     if source:
-        pixels = to_frame(op, pixels, source, spec.size, spec.dialect)
+        pixels = resize_for_network(op, pixels, source, spec.size, spec.dialect)
         port(tensors.RESIZED, "float32", ["N", height, width, 3], pixels)
     op.scope = "normalise"
     planes = normalise(op, pixels, spec.dialect)
@@ -49,12 +62,71 @@ def _front(op: Builder, images: Value, metadata: Metadata) -> Value:
 
 
 def _back(
-    op: Builder, output: Value, inputs: dict[str, Value], metadata: Metadata, for_cpu: bool
+    op: GraphBuilder, output: Value, inputs: dict[str, Value], metadata: Metadata, for_cpu: bool
 ) -> list[Value]:
+    """The counts, boxes, scores and classes for the network's `output`, `[N, width]`."""
+    check_limits(metadata)
     op.scope = "postprocess"
-    fixed = metadata.fixed_thresholds
+    spec, fixed = metadata.spec, metadata.fixed_thresholds
     thresholds = op.constant([list(map(float, fixed))]) if fixed else inputs[tensors.THRESHOLDS]
-    return postprocess(op, output, thresholds, metadata, for_cpu=for_cpu)
+    conf, iou = op.split(op.Reshape(thresholds, [-1, 2, 1, 1]), [1, 1], axis=1)
+
+    finite = op.LessOrEqual(op.Abs(output), FP32_MAX)
+    found = decode(op, op.Where(finite, output, 0.0), conf, spec)
+    kept = nms(op, found, iou, spec.dialect, metadata.rows, for_cpu=for_cpu)
+    if spec.dialect.one_per_cell and spec.candidate_count > spec.cells:
+        kept = op.And(kept, _best_in_cell(op, kept, found, spec.cells))
+
+    # An image whose output is not all finite keeps no box, and gets a count of -1.
+    healthy = op.ReduceMin(op.Cast(finite, to=FLOAT), [1])  # [N, 1]
+    kept = op.And(kept, op.Greater(op.Reshape(healthy, [-1, 1, 1, 1]), 0.0))
+
+    corners, score, label, used = _best_rows(op, kept, found, metadata.rows, for_cpu)
+    if metadata.source_size and spec.dialect.letterbox:
+        # The shift is never positive, so the clip leaves an unused row at zero.
+        _, _, _, scale, shift = place(metadata.source_size, spec.size, spec.dialect)
+        corners = op.Add(op.Mul(corners, np.reshape(scale, (4, 1))), np.reshape(shift, (4, 1)))
+
+    count = op.Add(op.ReduceSum(used, [2], keepdims=0), op.Sub(healthy, 1.0))
+    return [
+        op.Cast(count, to=INT32),
+        op.Transpose(op.Clip(corners, 0.0, 1.0), perm=[0, 2, 1]),
+        op.Squeeze(score, [1]),
+        op.Cast(op.Squeeze(label, [1]), to=INT32),
+    ]
+
+
+def _best_rows(
+    op: GraphBuilder, kept: Value, found: Candidates, rows: int, for_cpu: bool
+) -> list[Value]:
+    """The corners `[N, 4, rows]`, scores, labels and in-use flags of the best kept candidates.
+
+    The rows are in order of falling score, and those after the last kept candidate are zeros.
+    """
+    total = found.groups * found.in_group
+    flagged = op.Pad(found.table, [0, 0, 0, 0, 0, 1, 0, 0], 1.0)
+    table = op.Where(kept, flagged, 0.0)
+    scores = op.Reshape(op.Where(kept, found.score, -FP32_MAX), [-1, 1, total])
+    if for_cpu:
+        keys = keys_by_sorting(op, scores, total)
+    else:
+        keys = keys_by_counting(op, scores, rows, total)
+    best = lowest(op, keys, rows)
+    table = op.Reshape(table, [-1, 7, total])
+    table = op.GatherElements(table, op.Expand(best, [1, 7, 1]), axis=2)
+    return op.split(table, [4, 1, 1, 1], axis=1)
+
+
+def _best_in_cell(op: GraphBuilder, kept: Value, found: Candidates, cells: int) -> Value:
+    """Bool `[N, 1, G, n]`: each cell's kept candidate of highest score, or the first of a tie."""
+    groups, boxes = found.groups, found.in_group // cells
+    scores = op.Where(kept, found.score, -FP32_MAX)
+    by_cell = np.arange(groups * found.in_group).reshape(groups, cells, boxes).swapaxes(0, 1)
+    # Each box sees all of its cell's candidates, and wins if it is the first of the best.
+    in_cell = by_cell.reshape(cells, -1).repeat(boxes, axis=0).T  # [G * B, n]
+    scores = op.Gather(op.Reshape(scores, [-1, groups * found.in_group]), in_cell[None], axis=1)
+    own_place = np.arange(groups)[:, None] * boxes + np.arange(found.in_group) % boxes
+    return op.Equal(first_max(op, scores, groups * boxes, axis=-2), own_place.astype(np.float32))
 
 
 def _inputs(metadata: Metadata) -> dict[str, Value]:

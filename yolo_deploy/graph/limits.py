@@ -1,12 +1,15 @@
-"""How large a detector can be. This needs no ONNX package, so it can run before any slow work."""
+"""The largest grid and the most detections that a graph can rank.
+
+This module imports no ONNX package, so the check can run before any slow work.
+"""
 
 import math
 
-from yolo_deploy.errors import InputError
+from yolo_deploy.errors import InputError, option
 from yolo_deploy.spec.kinds import FileKind
 from yolo_deploy.spec.metadata import Metadata
 
-EXACT_INTEGERS = 2**24  # in FP32, which the keys that rank the boxes are in
+EXACT_INTEGERS = 2**24  # boxes are ranked by FP32 keys, which are exact up to this number
 MOST_BOXES = math.isqrt(EXACT_INTEGERS)
 TENSORRT_TOP_K = 3840
 
@@ -21,8 +24,8 @@ def check_limits(metadata: Metadata, kind: FileKind = FileKind.ONNX) -> None:
     if boxes > most_boxes:
         raise InputError(
             f"the {spec.columns}x{spec.rows} grid has {boxes} boxes, and {ranker} can rank at most "
-            f"{most_boxes}. Use a smaller grid, as a smaller --imgsz gives in a network without "
-            "fully connected layers."
+            f"{most_boxes}. Use a smaller grid, as a smaller {option('imgsz')} gives in a network "
+            "without fully connected layers."
         )
 
     most_rows = EXACT_INTEGERS // spec.candidate_count - 1
@@ -31,5 +34,5 @@ def check_limits(metadata: Metadata, kind: FileKind = FileKind.ONNX) -> None:
     if metadata.rows > most_rows:
         raise InputError(
             f"of {spec.candidate_count} candidates, {ranker} can rank at most {most_rows} "
-            f"detections, not {metadata.rows}. Export with --max-det {most_rows} or less."
+            f"detections, not {metadata.rows}. Export with {option('max_det', most_rows)} or less."
         )

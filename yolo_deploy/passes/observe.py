@@ -1,4 +1,4 @@
-"""Measuring a network's inner tensors."""
+"""Measuring a network's activations on a set of images."""
 
 from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
@@ -6,30 +6,34 @@ from typing import NamedTuple
 import numpy as np
 import onnx_ir as ir
 
-from yolo_deploy.graph.builder import Builder, Value
+from yolo_deploy.graph.builder import GraphBuilder, Value
+from yolo_deploy.passes.layers import Array
 from yolo_deploy.passes.onnx_file import session_of
-from yolo_deploy.passes.weighted import Array
 from yolo_deploy.spec.tensors import NETWORK_INPUT
 
 
 class ChannelStatistics(NamedTuple):
-    """Of each channel of a tensor, over a set of images."""
+    """The statistics of each channel of an activation, over a set of images."""
 
     mean: Array
-    deviation: Array
+    deviation: Array  # the standard deviation
     peak: Array  # the largest magnitude
 
 
 def observe(
     network: ir.Graph,
     values: Sequence[Value],
-    summarise: Callable[[Builder, Value], Value],
+    summarise: Callable[[GraphBuilder, Value], Value],
     inputs: Iterable[Array],
 ) -> dict[Value, Array]:
-    """Each value's summary, which is computed in the graph, stacked over the inputs."""
-    op = Builder("summary")
-    op.embed(network, source := op.twin(network.inputs[0]))
-    summaries = [summarise(op, op.twin(value)) for value in values]
+    """Run the network on each input, and return a summary of each of `values`.
+
+    `summarise` adds the nodes that reduce a value to its summary, such as its maximum, so that no
+    whole activation has to be kept. A value's summaries are stacked along a new first axis.
+    """
+    op = GraphBuilder("summary")
+    op.embed(network, source := op.copy_of(network.inputs[0]))
+    summaries = [summarise(op, op.copy_of(value)) for value in values]
     session = session_of(op.graph([source], summaries))
     runs = [session.run(None, {NETWORK_INPUT: planes}) for planes in inputs]
     return dict(zip(values, map(np.stack, zip(*runs, strict=True)), strict=True))
@@ -38,9 +42,12 @@ def observe(
 def channel_statistics(
     network: ir.Graph, values: Sequence[Value], inputs: Iterable[Array]
 ) -> dict[Value, ChannelStatistics]:
-    """For tensors `[rows, channels, ...]`. An image may have many rows, such as one a cell."""
+    """Measure activations of shape `[rows, channels, ...]`.
 
-    def summarise(op: Builder, value: Value) -> Value:
+    One image may give many rows, as when a fully connected layer takes a row for each grid cell.
+    """
+
+    def summarise(op: GraphBuilder, value: Value) -> Value:
         rows = op.Reshape(value, [0, 0, -1])
         mean = op.ReduceMean(rows, [0, 2])
         centred = op.Sub(rows, mean)

@@ -1,4 +1,4 @@
-"""Graphs to and from files, and into ONNX Runtime."""
+"""Reading and writing graphs as ONNX files, and opening a graph in ONNX Runtime."""
 
 from pathlib import Path
 from typing import Any
@@ -9,10 +9,9 @@ from yolo_deploy import __version__
 from yolo_deploy.backends.onnx_runtime import open_session
 from yolo_deploy.errors import InputError
 from yolo_deploy.files import scratch_folder
-from yolo_deploy.graph.builder import Builder
+from yolo_deploy.graph.builder import IR_VERSION
 
 ONE_FILE_BYTES = 2_000_000_000  # protobuf cannot hold more than 2 GiB
-IR_VERSION = 10
 
 
 def read_part(path: Path, first: str, last: str) -> ir.Graph:
@@ -20,15 +19,7 @@ def read_part(path: Path, first: str, last: str) -> ir.Graph:
     with InputError.explaining(f"cannot load {path}", Exception):
         model = ir.load(path, format="protobuf")
         ir.external_data.load_to_model(model)
-    values = ir.convenience.create_value_mapping(model.graph)
-    if missing := {first, last} - values.keys():
-        raise InputError(f"cannot load {path}: its graph has no tensor {min(missing)!r}")
-    op = Builder("part")
-    start = op.twin(values[first])
-    for node in model.graph:
-        if values[first] not in node.outputs and "body" not in node.attributes:
-            op.copy(node)
-    return op.graph([start], [op.twin(values[last])], model.opset_imports[""])
+        return ir.convenience.extract(model.graph, [first], [last])
 
 
 def save(graph: ir.Graph, path: Path) -> None:
@@ -38,12 +29,12 @@ def save(graph: ir.Graph, path: Path) -> None:
     )
     size = sum(x.const_value.nbytes for x in graph.initializers.values() if x.const_value)
     weights = path.with_name(f"{path.name}.data")
-    weights.unlink(missing_ok=True)  # of an earlier attempt
+    weights.unlink(missing_ok=True)  # an earlier attempt may have left one
     ir.save(model, path, "protobuf", weights.name if size >= ONE_FILE_BYTES else None)
 
 
 def session_of(graph: ir.Graph, threads: int | None = None) -> Any:
-    """An ONNX Runtime session on the CPU."""
+    """Open a graph in an ONNX Runtime session on the CPU."""
     with scratch_folder() as folder:
         save(graph, path := folder / "part.onnx")
         return open_session(path, threads=threads)

@@ -1,1 +1,1 @@
-"""INT8 as Q/DQ pairs, fitted layer by layer to a user's images."""
+"""Post-training INT8 quantization, calibrated on the user's images. Start at quantize.py."""

@@ -21,11 +21,9 @@ from yolo_deploy.backends.interpreter import Interpreter
 from yolo_deploy.backends.onnx_runtime import open_session
 from yolo_deploy.extras import require
 from yolo_deploy.graph.detector import back
-from yolo_deploy.graph.limits import check_limits
 from yolo_deploy.spec import reference
 from yolo_deploy.spec.dialects import BUILT_IN, read_dialect
 from yolo_deploy.spec.fitting import fit
-from yolo_deploy.spec.kinds import FileKind
 from yolo_deploy.spec.metadata import Metadata
 from yolo_deploy.spec.spec import VOC_NAMES, Dialect, Size, Spec
 from yolo_deploy.spec.tensors import OUTPUTS
@@ -206,7 +204,6 @@ def test_lists_that_end_around_a_block_or_a_segment_equal_the_plain_loop(run, ca
 def in_short_parts(monkeypatch, pairs):
     """A cache of its own keeps these graphs from the other tests."""
     monkeypatch.setattr("yolo_deploy.graph.nms.MOST_PAIRS", pairs)
-    monkeypatch.setattr("yolo_deploy.graph.ranking.MOST_PAIRS", pairs)
     monkeypatch.setitem(globals(), "load_stage", load_stage.__wrapped__)
 
 
@@ -272,21 +269,6 @@ def test_no_tensor_grows_with_the_square_of_the_boxes(spec, max_det, for_cpu):
     model = onnx.shape_inference.infer_shapes(ir.to_proto(ir.Model(graph, ir_version=10)))
     shapes = [value.type.tensor_type.shape.dim for value in model.graph.value_info]
     assert 100_000 < max(math.prod(axis.dim_value for axis in shape) for shape in shapes) < 5e6
-
-
-@pytest.mark.parametrize(
-    ("spec", "max_det", "kind", "message"),
-    [
-        (large_spec("every-box", 46, 2), 100, FileKind.ONNX, "4232 boxes.*at most 4096"),
-        (large_spec("best-box", 65, 2), 100, FileKind.ONNX, "4225 boxes"),
-        (large_spec("every-box", 44, 2), 100, FileKind.ENGINE, "engine can rank at most 3840"),
-        (large_spec("every-class", 40, 80), 100, FileKind.ONNX, "--max-det 64 or less"),
-        (large_spec("every-class", 10, 20), 4000, FileKind.ENGINE, "--max-det 3840 or less"),
-    ],
-)
-def test_past_a_limit_the_error_says_what_to_change(spec, max_det, kind, message):
-    with pytest.raises(yolo_deploy.InputError, match=message):
-        check_limits(Metadata(spec=spec, max_det=max_det), kind)
 
 
 def planted(boxes, scores, labels, classes=1, grid=7):

@@ -15,10 +15,8 @@ from tests.graphs import output_of
 from tests.swatches import OPTIONS, Swatches, assert_scene, scene
 from yolo_deploy.export import writer
 from yolo_deploy.extras import require
-from yolo_deploy.passes.int8.equalise import equalise
-from yolo_deploy.passes.int8.ranges import choose_levels
-from yolo_deploy.passes.int8.rounding import channel_scales, round_weights
-from yolo_deploy.passes.onnx_file import read_part
+from yolo_deploy.graph.builder import GraphBuilder, port
+from yolo_deploy.passes.int8 import quantize
 
 
 @pytest.fixture(scope="module")
@@ -196,41 +194,17 @@ def test_layers_whose_rows_are_not_images(scenes, tmp_path):
     assert_scene(yolo_deploy.load(path).predict(scene(2)), 2)
 
 
-def test_equalising_leaves_the_output_alone(bundled_onnx):
-    network = read_part(bundled_onnx, "network_input", "network_output")
-    planes = np.random.default_rng(0).standard_normal((3, 1, 3, 224, 224), np.float32)
-    evened = equalise(network, planes[:2])
-    np.testing.assert_allclose(
-        output_of(evened, planes[2]), output_of(network, planes[2]), atol=1e-3
-    )
-    first, changed = (next(iter(x)).inputs[1].const_value.numpy() for x in (network, evened))
-    assert np.abs(changed / first).max() > 1.5
-
-
-def test_compensated_rounding_beats_plain_rounding_on_new_inputs():
+def test_only_large_inner_layers_get_int8_weights(monkeypatch):
     rng = np.random.default_rng(0)
-    mixing = rng.standard_normal((8, 40))
-    fitted, fresh = np.float32(
-        rng.standard_normal((2, 2000, 8)) @ mixing + 0.1 * rng.standard_normal((2, 2000, 40))
-    )
-    weights = rng.standard_normal((16, 40), np.float32)
-    scales = channel_scales(weights, 63)
-    plain = np.round(weights / scales[:, None]) * scales[:, None]
-    ours = round_weights(weights, fitted[None], scales, 63).values
-    assert (fresh @ (ours - weights).T).std() < 0.6 * (fresh @ (plain - weights).T).std()
+    features = rng.standard_normal((3, 40), np.float32)
+    op, source = GraphBuilder("network"), port("network_input", "float32", ["N", 40])
+    inner, last = rng.uniform(-0.1, 0.1, (2, 40, 40))
+    hidden = port("hidden", "float32", ["N", 40], op.Gemm(source, inner, rng.random(40), transB=1))
+    network = op.graph([source], [port("result", "float32", ["N", 40], op.Gemm(hidden, last))])
 
-
-def test_a_range_that_is_not_finite_is_an_error():
-    with pytest.raises(yolo_deploy.InputError, match="not finite"):
-        choose_levels([np.float32([1, np.nan])], symmetric=False)
-
-
-@pytest.mark.parametrize("symmetric", [False, True])
-def test_one_outlier_does_not_stretch_a_range(symmetric):
-    values = np.random.default_rng(0).standard_normal(1_000_000, np.float32)
-    values[0] = 12
-    levels = choose_levels([values], symmetric=symmetric)
-    step = 24 / 255 if symmetric else np.ptp(values) / 255
-    assert (levels.round(values) - values).std() < 0.95 * (
-        np.round(values / step) * step - values
-    ).std()
+    assert not quantize.large_layers(network)
+    monkeypatch.setattr(quantize, "LARGE_LAYER", 1)
+    assert not quantize.large_layers(network, keep=["Gemm"])
+    lighter = quantize.with_int8_weights(network, quantize.large_layers(network))
+    assert [node.op_type for node in lighter] == ["DequantizeLinear", "MatMul", "Add", "Gemm"]
+    assert 0 < np.abs(output_of(lighter, features) - output_of(network, features)).max() < 0.01
