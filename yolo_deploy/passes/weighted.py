@@ -1,0 +1,1 @@
+from yolo_deploy.passes.layers import Array as Array  # SHIM

@@ -1,0 +1,1 @@
+from yolo_deploy.passes.winograd import Tiling as Tiling  # SHIM

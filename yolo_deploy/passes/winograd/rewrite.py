@@ -1,0 +1,1 @@
+from yolo_deploy.passes.winograd import with_winograd as with_winograd  # SHIM
