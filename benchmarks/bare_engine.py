@@ -10,7 +10,7 @@ import numpy as np
 from msgspec import structs
 
 from yolo_deploy import Runner
-from yolo_deploy.backends.base import Frame, Settings, Thresholds
+from yolo_deploy.backends.base import InputImage, RunOptions, Thresholds
 from yolo_deploy.backends.tensor_rt import TensorRTBackend
 from yolo_deploy.export.engine import build_engine, choose_builder
 from yolo_deploy.passes.onnx_file import read_part, save
@@ -27,7 +27,7 @@ class BareBackend(TensorRTBackend):
         self.outputs = {NETWORK_OUTPUT: self.outputs[NETWORK_OUTPUT]}
         super().load(path)
 
-    def run(self, images: Sequence[Frame], thresholds: Thresholds, slot: int) -> Outputs:
+    def run(self, images: Sequence[InputImage], thresholds: Thresholds, slot: int) -> Outputs:
         batch = next(batch for batch in self.batches[slot] if batch.size >= len(images))
         with self.cuda.current():
             (grids,) = batch.run(images, thresholds)
@@ -51,5 +51,5 @@ def bare_runner(graph: Path, builder: Builder, concurrency: int) -> Runner:
     network, plan = graph.with_name("bare.onnx"), graph.with_name("bare.engine")
     save(read_part(graph, IMAGES, NETWORK_OUTPUT), network)
     engine = build_engine(choose_builder(builder), network, plan, metadata, throughput=True)
-    settings = Settings("cuda", metadata.precision, concurrency=concurrency)
+    settings = RunOptions("cuda", metadata.precision, concurrency=concurrency)
     return Runner(BareBackend(plan, structs.replace(metadata, engine=engine), settings))

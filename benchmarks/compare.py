@@ -25,9 +25,10 @@ from benchmarks.in_ncnn import in_ncnn
 from benchmarks.network import paper_network
 from yolo_deploy.backends.open_vino import has_bf16
 from yolo_deploy.export import optimize, to_engine
-from yolo_deploy.export.job import export
-from yolo_deploy.export.quiet import quiet
+from yolo_deploy.export.build import export
+from yolo_deploy.export.options import ExportOptions
 from yolo_deploy.export.source import from_checkpoint, open_source
+from yolo_deploy.export.trace import quiet
 from yolo_deploy.extras import require, versions
 from yolo_deploy.measure.footprint import cpu_name
 from yolo_deploy.measure.plots import plot_bars
@@ -64,8 +65,10 @@ def contenders(work: Path) -> dict[str, Callable[[], object]]:
     checkpoint, images = paper_network(), [np.asarray(photo) for photo in photos(48)]
     photo = images[0]
     ours = {name: work / f"{name}.onnx" for name in ("fp32", "int8", "tuned")}
-    export(from_checkpoint(checkpoint), ours["fp32"], {})
-    export(open_source(ours["fp32"], {}), ours["int8"], {"precision": "int8", "images": images})
+    export(from_checkpoint(checkpoint), ours["fp32"], ExportOptions())
+    export(
+        open_source(ours["fp32"], {}), ours["int8"], ExportOptions(precision="int8", images=images)
+    )
     optimize(ours["fp32"], ours["tuned"], device="cpu")
     bare = {"fp32": export_bare(checkpoint.network, work / "bare.onnx")}
     bare["int8"] = quantize_bare(bare["fp32"], images[:6], work / "bare-int8.onnx")

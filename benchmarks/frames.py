@@ -24,10 +24,10 @@ import yolo_deploy
 from benchmarks.alternatives import nms
 from benchmarks.common import interleave, photos
 from yolo_deploy import Runner
-from yolo_deploy.cli.prediction import Prediction
+from yolo_deploy.cli.predict import Predictor
 from yolo_deploy.export import optimize
 from yolo_deploy.extras import require, versions
-from yolo_deploy.images.letterbox import place
+from yolo_deploy.images.preprocess import place
 from yolo_deploy.measure.footprint import cpu_name
 from yolo_deploy.passes.onnx_file import read_part, save
 from yolo_deploy.spec import reference
@@ -136,7 +136,7 @@ def array_rows(bare: Bare, plain: Runner, tuned: Runner) -> Iterator[str]:
 
 def video_row(bare: Bare, plain: Runner, tuned: Runner, video: Path) -> str:
     def count_in_video(runner: Runner) -> int:
-        return sum(len(result.found) for result in Prediction(runner, [str(video)]).outcomes())
+        return sum(len(result.found) for result in Predictor(runner, [str(video)]).outcomes())
 
     calls = {
         "bare": partial(bare.count_in_video, video),

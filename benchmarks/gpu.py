@@ -18,16 +18,19 @@ from benchmarks.bare_engine import bare_runner
 from benchmarks.network import paper_network
 from yolo_deploy import Runner
 from yolo_deploy.backends import driver
+from yolo_deploy.backends.base import RunOptions
 from yolo_deploy.backends.table import BUILDERS
-from yolo_deploy.backends.trt_library import library
+from yolo_deploy.backends.tensor_rt import library
+from yolo_deploy.export.build import export
 from yolo_deploy.export.engine import architectures
-from yolo_deploy.export.job import export
+from yolo_deploy.export.options import ExportOptions
 from yolo_deploy.export.source import Source, from_checkpoint
 from yolo_deploy.images.textures import textured
 from yolo_deploy.measure.latency import Case, measure
 from yolo_deploy.networks.checkpoint import Checkpoint
 from yolo_deploy.runner.doctor import examine, gpu_names
-from yolo_deploy.runner.loading import run_checkpoint
+from yolo_deploy.runner.load import open_model
+from yolo_deploy.spec.metadata import Metadata
 from yolo_deploy.spec.spec import Size
 from yolo_deploy.verify.parity import check_parity
 
@@ -62,11 +65,12 @@ def openers(checkpoint: Checkpoint, work: Path, max_batch: int) -> dict[str, Cal
 
     @cache
     def graph() -> Path:  # PyTorch's runners need none, so they do not depend on the export
-        export(source, work / "model.onnx", {"precision": "fp16", "max_batch": max_batch})
+        export(source, work / "model.onnx", ExportOptions(precision="fp16", max_batch=max_batch))
         return work / "model.onnx"
 
     def in_torch(precision: str) -> Runner:
-        runner = run_checkpoint(checkpoint, "cuda", precision, None, CALLERS, max_batch=max_batch)
+        way = RunOptions(device="cuda", precision=precision, concurrency=CALLERS)
+        runner = open_model(checkpoint, Metadata(spec=checkpoint.spec, max_batch=max_batch), way)
         return checked(runner, source)
 
     def in_onnxruntime() -> Runner:

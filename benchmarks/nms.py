@@ -23,7 +23,7 @@ from torch import nn
 
 import yolo_deploy
 from benchmarks.common import interleave
-from yolo_deploy.backends.trt_library import library
+from yolo_deploy.backends.tensor_rt import library
 from yolo_deploy.export.engine import build_engine
 from yolo_deploy.spec.artifacts import read_metadata
 

@@ -18,7 +18,7 @@ from faster_coco_eval import COCO, COCOeval_faster
 from benchmarks.common import interleave, quartiles
 from yolo_deploy.datasets import Sample
 from yolo_deploy.measure.accuracy import evaluate
-from yolo_deploy.measure.thresholds import best_conf, operating_point
+from yolo_deploy.measure.evaluation import best_conf, operating_point
 from yolo_deploy.spec.reference import Found
 
 

@@ -82,13 +82,12 @@ def swatch_onnx(export_swatches):
 
 @pytest.fixture(scope="session")
 def bundled_onnx(tmp_path_factory):
-    from yolo_deploy.export.job import export
-    from yolo_deploy.export.source import open_source
+    from yolo_deploy.export import export_file
 
     for module in ("onnxruntime", "onnxscript", "timm"):
         pytest.importorskip(module)
     path = tmp_path_factory.mktemp("bundled") / "bundled.onnx"
-    export(open_source(yolo_deploy.BUNDLED, {}), path, {})
+    export_file(yolo_deploy.BUNDLED, path)
     return path
 
 

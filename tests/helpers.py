@@ -6,6 +6,9 @@ import numpy as np
 from PIL import Image
 
 from tests.swatches import CELL, NAMES, lit_cells, scene
+from yolo_deploy.backends.base import RunOptions
+from yolo_deploy.runner.load import open_model
+from yolo_deploy.spec.metadata import Metadata
 
 ROOT = Path(__file__).parents[1]
 DATA = ROOT / "tests" / "fixtures"
@@ -70,3 +73,9 @@ def write_scenes(root, count):
     return write_voc(
         root, {f"{seed:03}.png": (scene(seed), objects(seed)) for seed in range(count)}
     )
+
+
+def run_checkpoint(checkpoint, device=None, precision=None):
+    """A Runner for a checkpoint that is already open."""
+    way = RunOptions(device=device, precision=precision)
+    return open_model(checkpoint, Metadata(spec=checkpoint.spec), way)

@@ -5,7 +5,7 @@ import json
 import numpy as np
 from PIL import Image
 
-from yolo_deploy.images.preprocess import from_frame, to_frame
+from yolo_deploy.images.preprocess import from_network_input, to_network_input
 from yolo_deploy.spec import reference
 from yolo_deploy.spec.spec import BOX_FIELDS, Dialect, Size, Spec
 
@@ -121,7 +121,7 @@ def write_photos(folder, rng, count):
 
 
 def outputs_of(network, spec, photos):
-    frames = [to_frame(Image.open(path), spec.size, spec.dialect) for path in photos]
+    frames = [to_network_input(Image.open(path), spec.size, spec.dialect) for path in photos]
     return network.run(reference.normalise(np.stack(frames), spec.dialect))
 
 
@@ -131,7 +131,7 @@ def detections(network, spec, photos, conf):
     for path, output in zip(photos, outputs_of(network, spec, photos), strict=True):
         found = reference.detect(output, spec, conf, spec.dialect.iou, max_det=10_000)
         size = Size(*Image.open(path).size)
-        boxes = from_frame(found.boxes, size, spec.size, spec.dialect)
+        boxes = from_network_input(found.boxes, size, spec.size, spec.dialect)
         lists.append(found._replace(boxes=boxes).in_pixels(size))
     return lists
 
@@ -141,7 +141,7 @@ def threshold_for(network, spec, photos, boxes=8):
     tested = []
     for path, output in zip(photos, outputs_of(network, spec, photos), strict=True):
         rows = reference.candidates(reference.decode(output, spec), spec.dialect)
-        seen = from_frame(
+        seen = from_network_input(
             rows.boxes.clip(0, 1), Size(*Image.open(path).size), spec.size, spec.dialect
         )
         tested += rows.tested[(seen[:, 2:] > seen[:, :2]).all(axis=1)].tolist()

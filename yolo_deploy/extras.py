@@ -24,7 +24,6 @@ EXTRA_OF = {
     "tensorrt": "gpu",
     "tensorrt-rtx": "rtx",
     "cuda.bindings.runtime": "gpu",
-    "cuda.bindings.driver": "gpu",
     "numba_cuda": "resize-cu13",
     "matplotlib.figure": "plot",
 }

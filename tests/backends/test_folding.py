@@ -20,7 +20,7 @@ def norms_run(network, images):
 
 
 def test_every_norm_of_the_bundled_model_is_folded():
-    network = trained.read_blueprint(yolo_deploy.BUNDLED).build().eval()
+    network = trained.read_model_config(yolo_deploy.BUNDLED).build().eval()
     network.load_state_dict(load_file(yolo_deploy.BUNDLED))
     images = torch.randn(2, 3, 224, 224, generator=torch.Generator().manual_seed(0))
     folded = fold_batch_norms(network, images.shape)

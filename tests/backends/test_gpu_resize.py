@@ -13,7 +13,7 @@ from tests.helpers import ROOT
 from tests.standin.kernel import resize_on_cpu
 from yolo_deploy.backends import gpu_resize
 from yolo_deploy.backends.gpu_resize import compile_kernel, kernel_parameters, resize_kernel
-from yolo_deploy.images.preprocess import to_frame
+from yolo_deploy.images.preprocess import to_network_input
 from yolo_deploy.spec.spec import Dialect, Size
 
 SIZES = st.builds(Size, st.integers(1, 120), st.integers(1, 120))
@@ -44,7 +44,7 @@ def test_it_gives_the_hosts_pixels_on_camera_frames(method, size):
     image, frame, dialect = noise(*size), Size(448, 448), Dialect(name="plain", resize=method)
     resized = in_kernel(image, frame, dialect)
     assert_the_librarys(resized, image, frame, method)
-    np.testing.assert_array_equal(resized, to_frame(image, frame, dialect))
+    np.testing.assert_array_equal(resized, to_network_input(image, frame, dialect))
 
 
 @pytest.mark.parametrize("method", LIBRARIES)
@@ -57,7 +57,7 @@ def test_it_gives_the_hosts_pixels_on_camera_frames(method, size):
 def test_its_letterbox_is_the_hosts(method, source, target, align, rounding):
     placing = {"letterbox_align": align, "letterbox_rounding": rounding, "pad_value": (9, 99, 255)}
     image, dialect = noise(*source), Dialect(name="box", resize=method, letterbox=True, **placing)
-    expected = to_frame(image, target, dialect)
+    expected = to_network_input(image, target, dialect)
     np.testing.assert_array_equal(in_kernel(image, target, dialect), expected)
 
 

@@ -7,7 +7,8 @@ import yolo_deploy
 from tests.swatches import assert_scene, scene
 from yolo_deploy import RuntimeFailure
 from yolo_deploy.backends import onnx_cuda
-from yolo_deploy.runner.loading import run_artifact
+from yolo_deploy.backends.base import RunOptions
+from yolo_deploy.runner.load import open_model
 from yolo_deploy.spec.artifacts import read_metadata
 
 
@@ -32,7 +33,7 @@ def test_batches_run_at_two_sizes_and_allocate_nothing(provider, standin, swatch
 @pytest.mark.parametrize(("precision", "tf32"), [("fp32", 0), ("fp16", 1)])
 def test_only_fp16_may_use_tensor_cores(provider, swatch_onnx, precision, tf32):
     metadata = structs.replace(read_metadata(swatch_onnx), precision=precision)
-    run_artifact(swatch_onnx, metadata).close()
+    open_model(swatch_onnx, metadata, RunOptions()).close()
     assert {options["use_tf32"] for options in provider.options} == {tf32}
 
 
@@ -47,7 +48,9 @@ def test_it_runs_without_a_graph_and_says_why(provider, swatch_onnx):
 def test_the_default_is_the_gpu_but_for_int8(provider, swatch_onnx):
     metadata = read_metadata(swatch_onnx)
     for precision, device in [("fp32", "cuda"), ("int8", "cpu")]:
-        with run_artifact(swatch_onnx, structs.replace(metadata, precision=precision)) as runner:
+        with open_model(
+            swatch_onnx, structs.replace(metadata, precision=precision), RunOptions()
+        ) as runner:
             assert runner.device == device
 
 
@@ -65,7 +68,7 @@ def test_a_gpu_that_fails_never_becomes_the_cpu(provider, standin, swatch_onnx, 
         monkeypatch.setattr(onnx_cuda, "versions", lambda: {"onnxruntime-gpu": "1.27.0"})
     else:
         standin.library.status = 3 if cause == "spawn" else 803
-    with pytest.raises(RuntimeFailure, match=f'(?s){cause}.*device="cpu"'):
+    with pytest.raises(RuntimeFailure, match=f"(?s){cause}.*device='cpu'"):
         yolo_deploy.load(swatch_onnx)
     assert_scene(yolo_deploy.load(swatch_onnx, device="cpu").predict(scene(2)), 2)
 

@@ -5,16 +5,16 @@ import pytest
 import torch
 
 from tests import swatches
+from tests.helpers import run_checkpoint
 from tests.swatches import assert_scene, scene
 from yolo_deploy.networks.checkpoint import from_module
-from yolo_deploy.runner.loading import run_checkpoint
 
 # PyTorch's settings cannot all be put back, so the application is a process of its own.
 APPLICATION = """
 import torch
 from tests import swatches
 from yolo_deploy.networks.checkpoint import from_module
-from yolo_deploy.runner.loading import run_checkpoint
+from tests.helpers import run_checkpoint
 
 backends, seen = torch.backends, []
 operations = backends.cudnn.conv, backends.cuda.matmul, backends.mkldnn.conv, backends.mkldnn.matmul

@@ -15,10 +15,11 @@ from tests.standin import tensorrt
 from tests.standin.tensorrt import SCRATCH_BYTES
 from tests.swatches import assert_scene, scene
 from yolo_deploy import YoloDeployError
+from yolo_deploy.backends.base import RunOptions
 from yolo_deploy.backends.tensor_rt import library
 from yolo_deploy.export import to_engine
 from yolo_deploy.export.engine import build_engine
-from yolo_deploy.runner.loading import run_artifact
+from yolo_deploy.runner.load import open_model
 from yolo_deploy.spec.artifacts import read_metadata, sidecar
 
 
@@ -172,7 +173,7 @@ def test_each_batch_runs_in_the_nearest_profile(
     trt, plan, metadata = library("tensorrt"), tmp_path / "m.engine", read_metadata(swatch_onnx)
     record = build_engine(trt, swatch_onnx, plan, metadata, level=5, throughput=throughput)
     assert trt.api.state.configs[0].builder_optimization_level == 5
-    with run_artifact(plan, structs.replace(metadata, engine=record)) as runner:
+    with open_model(plan, structs.replace(metadata, engine=record), RunOptions()) as runner:
         trt.api.state.runs.clear()
         for count in (1, 2, 3, 8):
             assert_scene(runner.predict_batch([scene(count)] * count)[-1], count)

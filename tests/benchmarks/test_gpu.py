@@ -7,7 +7,7 @@ from benchmarks import gpu, gpu_check
 from benchmarks.bare_engine import bare_runner
 from tests import swatches
 from tests.swatches import assert_scene, scene
-from yolo_deploy.backends.trt_library import library
+from yolo_deploy.backends.tensor_rt import library
 from yolo_deploy.networks.checkpoint import from_module
 from yolo_deploy.spec.spec import Size
 

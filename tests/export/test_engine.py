@@ -9,7 +9,7 @@ from torch import nn
 
 from benchmarks import nms
 from yolo_deploy import InputError
-from yolo_deploy.backends.trt_library import library
+from yolo_deploy.backends.tensor_rt import library
 from yolo_deploy.export import to_engine, to_onnx
 from yolo_deploy.export.engine import architectures
 

@@ -9,7 +9,7 @@ from tests.graphs import edited
 from tests.helpers import DATA
 from tests.swatches import scene
 from yolo_deploy.export import optimize, to_engine
-from yolo_deploy.images import resize
+from yolo_deploy.images import preprocess
 from yolo_deploy.spec.artifacts import read_metadata
 
 FRAME = noise(333, 101)
@@ -64,7 +64,7 @@ def test_the_check_measures_it_on_photos_and_claims_nothing_without(export_swatc
     export = export_swatches.__wrapped__
     assert read_metadata(export(fast_resize=True, images=PHOTOS)).parity.resize_error == 1
 
-    monkeypatch.setattr(resize, "_simd", lambda *arguments: resize._pillow(*arguments) // 2)
+    monkeypatch.setattr(preprocess, "_simd", lambda *arguments: preprocess._pillow(*arguments) // 2)
     with pytest.raises(yolo_deploy.InputError, match=r"the fast resize is \d+ grey levels"):
         export(fast_resize=True, images=PHOTOS)
 

@@ -18,8 +18,8 @@ from tests.graphs import edited
 from tests.standin import tensorrt
 from tests.swatches import OPTIONS, Swatches, assert_scene, scene
 from yolo_deploy.export import tuning
-from yolo_deploy.passes.winograd import convolution, timing
-from yolo_deploy.passes.winograd.convolution import Tiling
+from yolo_deploy.passes import winograd, winograd_tuning
+from yolo_deploy.passes.winograd import Tiling
 from yolo_deploy.runner.doctor import gpu_names
 from yolo_deploy.runner.runner import Runner
 from yolo_deploy.spec.artifacts import read_metadata, sha256
@@ -37,7 +37,7 @@ def optimize(no_fresh_processes, monkeypatch):
     def time_layer(layer, shape, tiles, *_):
         return {Tiling(tile, True): 1 / tile for tile in tiles}
 
-    monkeypatch.setattr(timing, "_time_layer", time_layer)
+    monkeypatch.setattr(winograd_tuning, "_time_layer", time_layer)
     return functools.partial(yolo_deploy.export.optimize, timer=last_is_fastest)
 
 
@@ -144,13 +144,13 @@ def test_noise_makes_the_timing_longer(optimize, swatch_onnx, tmp_path, swing, r
 
 def spoil_tiles(monkeypatch, smallest):
     """Make the results of tiles of this size and more 1% too large."""
-    transforms = convolution.transforms
+    transforms = winograd.transforms
 
     def spoilt(tile):
         to_input, to_weights, to_output = transforms(tile)
         return to_input, to_weights, to_output * (1.005 if tile >= smallest else 1)
 
-    monkeypatch.setattr(convolution, "transforms", spoilt)
+    monkeypatch.setattr(winograd, "transforms", spoilt)
 
 
 @pytest.mark.parametrize(("smallest_wrong", "tile"), [(8, 7), (5, 4), (3, 2)])
@@ -158,7 +158,7 @@ def test_smaller_tiles_replace_those_that_fail_the_check(
     optimize, convolutional, tmp_path, monkeypatch, smallest_wrong, tile
 ):
     spoil_tiles(monkeypatch, smallest_wrong)
-    monkeypatch.setattr(timing, "TILES_TIMED", len(convolution.POINTS))
+    monkeypatch.setattr(winograd_tuning, "TILES_TIMED", len(winograd.POINTS))
     result = optimize(convolutional, tmp_path / "m.onnx", device="cpu", max_batch=1)
     assert "winograd" in result.metadata.tuning.passes
     nodes = onnx.load(tmp_path / "m.onnx").graph.node
@@ -360,7 +360,7 @@ def test_an_unexpected_error_drops_only_its_candidate(
     def out_of_memory(*_):
         raise MemoryError
 
-    monkeypatch.setattr(timing, "_time_layer", out_of_memory)
+    monkeypatch.setattr(winograd_tuning, "_time_layer", out_of_memory)
     result = optimize(convolutional, tmp_path / "m.onnx", device="cpu", max_batch=1)
     assert "MemoryError" in result.candidates[-1].dropped
     assert result.metadata.tuning.passes == ("loop-nms",)
@@ -420,7 +420,7 @@ def test_bad_flags(cli, swatch_onnx, tmp_path, flags, message):
 
 
 def test_a_large_fully_connected_layer_gets_int8_weights(optimize, scenes, tmp_path, monkeypatch):
-    monkeypatch.setattr("yolo_deploy.passes.int8.weights_only.LARGE", 1000)
+    monkeypatch.setattr("yolo_deploy.passes.int8.quantize.LARGE_LAYER", 1000)
     module = nn.Sequential(Swatches(), nn.Flatten(), nn.Linear(208, 208), nn.Linear(208, 208))
     for layer in module[2:]:
         nn.init.eye_(layer.weight)

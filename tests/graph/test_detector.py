@@ -17,8 +17,8 @@ from torchvision.ops import batched_nms, nms
 import yolo_deploy
 from tests.helpers import DATA, assert_same_rows, table
 from tests.random_dialects import random_spec
-from yolo_deploy.backends.interpreter import Interpreter
 from yolo_deploy.backends.onnx_runtime import open_session
+from yolo_deploy.backends.torch_detector import Interpreter
 from yolo_deploy.extras import require
 from yolo_deploy.graph.detector import back
 from yolo_deploy.spec import reference

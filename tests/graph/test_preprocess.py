@@ -5,10 +5,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
 
-from yolo_deploy.backends.interpreter import Interpreter
+from yolo_deploy.backends.torch_detector import Interpreter
 from yolo_deploy.graph.detector import front
-from yolo_deploy.images.preprocess import to_frame
-from yolo_deploy.images.resize import resample
+from yolo_deploy.images.preprocess import resample, to_network_input
 from yolo_deploy.spec import reference
 from yolo_deploy.spec.metadata import Metadata
 from yolo_deploy.spec.spec import Dialect, Size, Spec
@@ -26,7 +25,7 @@ def test_the_graph_resizes_exactly_as_numpy_does(method, source, target, letterb
     spec = Spec(dialect=dialect, names=("a",), grid=1, size=target)
     stage = Interpreter(front(Metadata(spec=spec, source_size=source)))
     (planes,) = stage(torch.tensor(image[None]))
-    wanted = to_frame(image, target, dialect, resample)
+    wanted = to_network_input(image, target, dialect, resample)
     np.testing.assert_array_equal(planes[0].permute(1, 2, 0), wanted)
 
 

@@ -21,10 +21,8 @@ from yolo_deploy.identify.search import search
 from yolo_deploy.spec import reference
 from yolo_deploy.spec.dialects import read_dialect, to_toml
 from yolo_deploy.spec.spec import Dialect, Size, Spec
-from yolo_deploy.verify.expected import read_expected
-from yolo_deploy.verify.expected.comparison import Comparison
-from yolo_deploy.verify.expected.decoded import Decoded
-from yolo_deploy.verify.expected.untested import untested_rules
+from yolo_deploy.verify.comparison import Comparison, DecodedPhoto, read_expected
+from yolo_deploy.verify.expected import untested_rules
 
 PLAIN = Spec(
     dialect=Dialect(name="plain", channels_first=False, box_activation="sigmoid"),
@@ -113,7 +111,7 @@ def test_any_rule_that_is_written_wrongly_is_marked(photos, tmp_path, seed):
     conf = threshold_for(network, spec, photos, boxes=pick(rng, 2, 8))
     path = write_expected(tmp_path / "a.jsonl", photos, detections(network, spec, photos, conf))
     pairs = zip(read_expected(path).photos, outputs_of(network, spec, photos), strict=True)
-    comparison = Comparison([Decoded(*pair, spec) for pair in pairs])
+    comparison = Comparison([DecodedPhoto(*pair, spec) for pair in pairs])
     found, _ = find_list_rules(comparison, spec)
     wrong = {key for key, value in rules.items() if getattr(found.dialect, key) != value}
     assert wrong <= set(untested_rules(comparison, found))

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from PIL import Image, ImageOps
 
 from tests.frames import LAYOUTS, LIBRARIES, assert_the_librarys, in_pillow, noise
-from yolo_deploy.backends.dlpack import read_rgb
+from yolo_deploy.backends.gpu_frames import read_rgb
 from yolo_deploy.images import preprocess
 from yolo_deploy.images.preprocess import Threads, resample, resize, with_fourth_channel
 from yolo_deploy.images.read import read_image, snapshot

@@ -6,7 +6,7 @@ from msgspec import structs
 
 from yolo_deploy.datasets import Sample
 from yolo_deploy.measure.accuracy import evaluate
-from yolo_deploy.measure.thresholds import Thresholds
+from yolo_deploy.measure.evaluation import ThresholdSearch
 from yolo_deploy.spec.reference import Found
 from yolo_deploy.spec.spec import Dialect
 
@@ -34,7 +34,7 @@ def test_no_threshold_beats_the_best(seed):
     rng = np.random.default_rng(seed)
     scores = rng.uniform(0.01, 0.2, 60).round(2 + seed).astype(np.float32)
     hits = rng.random(60) < (scores / 0.2) ** 2
-    thresholds = Thresholds(DIALECT, run(scores, hits, scores, 0), pytest.fail)
+    thresholds = ThresholdSearch(DIALECT, run(scores, hits, scores, 0), pytest.fail)
     best = thresholds.best()
     assert best.f1 == pytest.approx(max(f1_by_counting(hits, scores, at) for at in [0, *scores]))
     kept = scores > best.conf
@@ -47,7 +47,7 @@ def test_a_dialect_that_tests_conf_and_not_the_score_is_run_at_each_threshold():
     tested = np.linspace(0.05, 0.95, 40)
     scores, hits = tested / 4, tested > 0.5
     dialect = structs.replace(DIALECT, threshold_on="conf")
-    thresholds = Thresholds(
+    thresholds = ThresholdSearch(
         dialect, run(scores, hits, tested, 0), lambda conf: run(scores, hits, tested, conf)
     )
     assert thresholds.at(0.25).f1 == pytest.approx(f1_by_counting(hits, tested, 0.25))

@@ -6,13 +6,12 @@ from torch import nn
 
 import yolo_deploy
 from tests import swatches
+from tests.helpers import run_checkpoint
 from tests.swatches import Swatches, assert_scene, scene
 from yolo_deploy import YoloDeployError
-from yolo_deploy.backends.fast_eager import try_channels_last
 from yolo_deploy.backends.folding import fold_batch_norms
-from yolo_deploy.backends.torch_detector import Flat
+from yolo_deploy.backends.torch_detector import Flat, try_channels_last
 from yolo_deploy.networks.checkpoint import from_module, open_checkpoint
-from yolo_deploy.runner.loading import run_checkpoint
 from yolo_deploy.spec.spec import Size
 
 OPTIONS = swatches.OPTIONS | {"model": f"{swatches.__file__}:Swatches"}

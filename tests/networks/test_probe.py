@@ -5,10 +5,10 @@ import pytest
 from torch import nn
 
 import yolo_deploy
+from tests.helpers import run_checkpoint
 from tests.swatches import CELL, OPTIONS, Swatches
 from yolo_deploy.errors import InputError
 from yolo_deploy.networks.checkpoint import from_module
-from yolo_deploy.runner.loading import run_checkpoint
 
 
 def strided(stride, *rest, channels=3):

@@ -5,10 +5,10 @@ import torch
 from torch import nn
 
 import yolo_deploy
+from tests.helpers import run_checkpoint
 from tests.swatches import OPTIONS, Swatches, assert_scene, scene
 from yolo_deploy.errors import InputError
 from yolo_deploy.networks.checkpoint import from_module
-from yolo_deploy.runner.loading import run_checkpoint
 
 
 def with_forward(forward):

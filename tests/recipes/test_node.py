@@ -12,7 +12,7 @@ from PIL import Image
 import yolo_deploy
 from tests.helpers import DATA, ROOT
 from tests.swatches import scene
-from yolo_deploy.images.resize import resize
+from yolo_deploy.images.preprocess import resize
 from yolo_deploy.spec.spec import Size
 
 RECIPE = ROOT / "runtimes" / "node"

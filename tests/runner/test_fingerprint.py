@@ -16,11 +16,9 @@ from yolo_deploy import RuntimeFailure
 from yolo_deploy.backends.onnx_runtime import OnnxRuntimeBackend
 from yolo_deploy.backends.open_vino import OpenVinoBackend
 from yolo_deploy.export.source import open_source
-from yolo_deploy.export.writer import first_that_passes
 from yolo_deploy.runner import fingerprint
 from yolo_deploy.spec.artifacts import read_metadata, update_metadata
 from yolo_deploy.spec.spec import Size
-from yolo_deploy.verify.parity import ParityError
 
 pytestmark = pytest.mark.filterwarnings("error:.*verified")
 
@@ -86,27 +84,6 @@ def test_verify_fails_in_any_runtime_and_can_record_that(cli, swatch_onnx, tmp_p
     for flags, failed_in in [((), ()), (("--record",), ("openvino on cpu",))]:
         cli("verify", path, "--against", swatch_onnx, *flags, fails="wrong results in openvino")
         assert read_metadata(path).failed_in == failed_in
-
-
-@pytest.mark.parametrize(
-    ("outcomes", "written"),
-    [
-        (["partly", "fails", "passes"], [0, 1, 2]),
-        (["fails", "partly", "partly", "fails"], [0, 1, 2, 3, 1]),
-        (["partly"], [0]),
-    ],
-)
-def test_an_attempt_that_passes_everywhere_is_preferred(outcomes, written):
-    writes = []
-
-    def write(attempt):
-        writes.append(attempt)
-        if outcomes[attempt] == "fails":
-            raise ParityError("parity failed")
-        return attempt
-
-    kept = first_that_passes(range(len(outcomes)), write, lambda each: outcomes[each] == "passes")
-    assert (writes, kept) == (written, written[-1])
 
 
 def test_load_prefers_a_runtime_that_passed(export_without):

@@ -123,7 +123,7 @@ def test_max_pixels_holds_in_every_call(tmp_path, monkeypatch, call, kind):
     monkeypatch.chdir(tmp_path)
     with HeldBackend().runner(max_pixels=32 * 32 - 1) as runner:
         errors = call(runner, camera(kind))
-    assert all("32x32, and max_pixels is 1,023" in str(error) for error in errors)
+    assert all("32x32, and `max_pixels` is 1,023" in str(error) for error in errors)
 
 
 @CALLS

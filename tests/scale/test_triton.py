@@ -17,7 +17,7 @@ from tritonclient.grpc import model_config_pb2
 from tritonclient.utils import InferenceServerException, np_to_triton_dtype
 
 import yolo_deploy
-from yolo_deploy.export.triton.repository import serve_command, write_repository
+from yolo_deploy.export.triton import serve_command, write_repository
 
 FORMAT_1 = Path(__file__).parents[1] / "fixtures" / "format-1"
 

@@ -8,7 +8,7 @@ import numpy as np
 from tests.standin import cuda
 from yolo_deploy import Runner
 from yolo_deploy.backends import cuda_api, driver, gpu_resize
-from yolo_deploy.backends.base import Settings
+from yolo_deploy.backends.base import RunOptions
 from yolo_deploy.backends.cuda_backend import CudaBackend, FixedBatch, graph_sizes
 
 IN_A_CALL = (
@@ -43,7 +43,7 @@ def idle_runner(metadata):
         mock.patch.multiple(cuda_api, runtime=device, driver=device),
         mock.patch.object(driver, "open_library", return_value=device.library),
         mock.patch.object(gpu_resize, "compile_kernel", return_value=(device.machine_code, b"")),
-        Runner(backend := NoNetwork(None, metadata, Settings("cuda", "fp32"))) as runner,
+        Runner(backend := NoNetwork(None, metadata, RunOptions("cuda", "fp32"))) as runner,
     ):
         for name in IN_A_CALL:
             setattr(device, name, lambda *arguments: (cuda.OK, 0))

@@ -9,7 +9,7 @@ import yolo_deploy
 from tests.helpers import write_scenes, write_voc
 from yolo_deploy.datasets import read_labels
 from yolo_deploy.measure.accuracy import Curve
-from yolo_deploy.networks.trained import DIALECT, Blueprint, read_blueprint
+from yolo_deploy.networks.trained import DIALECT, ModelConfig, read_model_config
 from yolo_deploy.spec.spec import Size, Spec
 from yolo_deploy.training import run
 from yolo_deploy.training.data import Examples
@@ -124,7 +124,7 @@ def test_it_starts_from_a_checkpoint_with_other_classes(cli, data, tmp_path):
     path = tmp_path / "m.safetensors"
     flags = "--data", data, "--imgsz", 64, "--grid", 2, "--epochs", 1, "--lr", 1e-9, "-o", path
     cli("train", "--weights", "bundled", *flags)
-    assert read_blueprint(path).spec.names == ("blue", "green", "red")
+    assert read_model_config(path).spec.names == ("blue", "green", "red")
     before, after = load_file(yolo_deploy.BUNDLED), load_file(path)
     for key in ("body.conv_stem.weight", "head.0.weight"):
         torch.testing.assert_close(after[key], before[key].float())
@@ -157,7 +157,7 @@ def test_a_backbone_is_only_a_registered_name(cli, data, tmp_path):
 
 def test_a_pretrained_backbone_learns_slowly_and_not_in_its_early_layers():
     spec = Spec(dialect=DIALECT, names=("a",), grid=2, size=Size(64, 64))
-    network = Blueprint(backbone="test_resnet", spec=spec).build()
+    network = ModelConfig(backbone="test_resnet", spec=spec).build()
     body, head = parameter_groups(network, spec, pretrained=True)
     first, *_, last = network.body.parameters()
     assert (first.requires_grad, last.requires_grad) == (False, True)

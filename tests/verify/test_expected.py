@@ -20,7 +20,8 @@ from yolo_deploy import InputError
 from yolo_deploy.cli.reports import describe_expected
 from yolo_deploy.spec.artifacts import read_metadata, update_metadata
 from yolo_deploy.verify.baseline import Baseline
-from yolo_deploy.verify.expected import check_expected, read_expected
+from yolo_deploy.verify.comparison import read_expected
+from yolo_deploy.verify.expected import check_expected
 
 WIDTH, HEIGHT, COLUMNS, ROWS = 48, 32, 6, 4
 DIALECT = f"""

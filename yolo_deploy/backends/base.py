@@ -9,12 +9,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from yolo_deploy.backends.dlpack import GpuFrame
+from yolo_deploy.backends.gpu_frames import GpuFrame
 from yolo_deploy.errors import InputError
-from yolo_deploy.images.views import Pixels
-from yolo_deploy.spec.kinds import LIMITS
+from yolo_deploy.images.read import Pixels
 from yolo_deploy.spec.metadata import Metadata, check_count
 from yolo_deploy.spec.tensors import IMAGES, THRESHOLDS, Outputs
+from yolo_deploy.spec.tolerances import LIMITS
 
 # RGB `[H, W, 3]`. It has the graph's input size, unless `Backend.resizes` is set.
 InputImage = Pixels | GpuFrame
@@ -101,7 +101,3 @@ class Backend(ABC):
         batch = np.ascontiguousarray(images[0])[None] if lone else np.array(images, order="C")
         fixed = self.metadata.fixed_thresholds
         return {IMAGES: batch} if fixed else {IMAGES: batch, THRESHOLDS: thresholds}
-
-
-Frame = InputImage  # SHIM
-Settings = RunOptions  # SHIM

@@ -21,12 +21,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from yolo_deploy.backends import driver
-from yolo_deploy.backends.base import Backend, Frame, Settings, Thresholds
+from yolo_deploy.backends.base import Backend, InputImage, RunOptions, Thresholds
 from yolo_deploy.backends.gpu_frames import GpuFrame
 from yolo_deploy.errors import RuntimeFailure
 from yolo_deploy.extras import require
-from yolo_deploy.images.preprocess import to_frame
-from yolo_deploy.images.views import Pixels, extent, is_dense, memory_of, size_of
+from yolo_deploy.images.preprocess import to_network_input
+from yolo_deploy.images.read import Pixels, extent, is_dense, memory_of, size_of
 from yolo_deploy.spec.metadata import Metadata
 from yolo_deploy.spec.spec import Size
 from yolo_deploy.spec.tensors import (
@@ -57,7 +57,7 @@ capture_lock = threading.Lock()
 class CudaBackend(Backend):
     """A runtime that runs on our streams and buffers, after our resize kernel."""
 
-    def __init__(self, model: Any, metadata: Metadata, settings: Settings) -> None:
+    def __init__(self, model: Any, metadata: Metadata, settings: RunOptions) -> None:
         super().__init__(model, metadata, settings)
         self.cuda = driver.open_gpu(settings.gpu or 0)  # first: TensorRT crashes without a driver
         self.inputs, self.outputs = input_types(metadata), output_types(metadata)
@@ -84,7 +84,7 @@ class CudaBackend(Backend):
     def create_batches(self, slot: Slot) -> list[FixedBatch]:
         """Set up the batch sizes that a slot runs, in order from 1 to `max_batch`."""
 
-    def run(self, images: Sequence[Frame], thresholds: Thresholds, slot: int) -> Outputs:
+    def run(self, images: Sequence[InputImage], thresholds: Thresholds, slot: int) -> Outputs:
         with self.cuda.current():
             parts = [
                 batch.run(images[rows], thresholds[rows])
@@ -94,7 +94,9 @@ class CudaBackend(Backend):
             return Outputs(*parts[0])
         return Outputs(*map(np.concatenate, zip(*parts, strict=True)))
 
-    def device_seconds(self, images: Sequence[Frame], thresholds: Thresholds, slot: int) -> float:
+    def device_seconds(
+        self, images: Sequence[InputImage], thresholds: Thresholds, slot: int
+    ) -> float:
         seconds = 0.0
         with self.cuda.current():
             for batch, rows in self._split(len(images), slot):
@@ -145,7 +147,7 @@ class CudaBackend(Backend):
     def _check_resize(self, slot: Slot, size: Size) -> None:
         """Raise `RuntimeFailure` unless the GPU and the host resize a BGR image alike."""
         image = np.random.default_rng(0).integers(0, 256, (*size[::-1], 3), np.uint8)[..., ::-1]
-        expected = to_frame(image, self.metadata.input_size, self.metadata.spec.dialect)
+        expected = to_network_input(image, self.metadata.input_size, self.metadata.spec.dialect)
         try:
             slot.upload([image], np.ones((1, 2), np.float32))
             slot.stream.download(slot.inputs.buffer, expected.size)
@@ -170,7 +172,7 @@ class FixedBatch:
         self._infer, self._graph = infer, None
 
     def run(
-        self, images: Sequence[Frame], thresholds: Thresholds, timed: bool = False
+        self, images: Sequence[InputImage], thresholds: Thresholds, timed: bool = False
     ) -> list[NDArray[Any]]:
         """Run up to `size` images. If `timed`, the stream's timer covers all but the upload."""
         stream = self.slot.stream
@@ -233,7 +235,7 @@ class Slot:
         self._staging = cuda.create_buffer(STAGING_BYTES, self._free_staging)
         self._staged_bytes = 0
 
-    def upload(self, images: Sequence[Frame], thresholds: Thresholds) -> None:
+    def upload(self, images: Sequence[InputImage], thresholds: Thresholds) -> None:
         """Enqueue the copies and resizes that fill `inputs` on the GPU. The stream must be idle."""
         self._staged_bytes = 0
         inputs = self.inputs.buffer
@@ -249,12 +251,12 @@ class Slot:
             self._copy(np.frombuffer(wanted, np.uint8), inputs, self._offsets[THRESHOLDS])
             self._uploaded_thresholds = wanted
 
-    def _is_graph_input(self, image: Frame) -> bool:
+    def _is_graph_input(self, image: InputImage) -> bool:
         """Whether an image is a contiguous array of the graph's input size."""
         contiguous = isinstance(image, np.ndarray) and image.flags.c_contiguous
         return contiguous and image.shape == self._image_shape
 
-    def _upload_resized(self, image: Frame, offset: int, resize: GpuResize) -> None:
+    def _upload_resized(self, image: InputImage, offset: int, resize: GpuResize) -> None:
         """Stage the filter's taps, and the image if it is on the host, and launch the kernel."""
         taps, geometry = resize.parameters(size_of(image))
         if isinstance(image, GpuFrame):
@@ -265,7 +267,7 @@ class Slot:
             memory, origin = memory_of(image)
             parts = [taps, memory]
         if not self._make_room(sum(_aligned(len(part)) for part in parts)):
-            resized = to_frame(np.asarray(image), resize.target_size, resize.dialect)
+            resized = to_network_input(np.asarray(image), resize.target_size, resize.dialect)
             self._copy(resized.reshape(-1), self.inputs.buffer, offset)
             return
         addresses = [self._stage(part) for part in parts]

@@ -13,9 +13,8 @@ import numpy as np
 from yolo_deploy.backends import driver
 from yolo_deploy.errors import InputError, RuntimeFailure, YoloDeployError
 from yolo_deploy.extras import install_command, require
-from yolo_deploy.images.read import Color, channels_of, read_image
+from yolo_deploy.images.read import Color, HostImage, Pixels, channels_of, extent, read_image
 from yolo_deploy.images.read import snapshot as snapshot_host_image
-from yolo_deploy.images.views import HostImage, Pixels, extent
 
 CUDA_DEVICE_TYPES = (2, 13)  # DLPack's kDLCUDA and kDLCUDAManaged
 DEFAULT_STREAM = 1  # DLPack's number for CUDA's legacy default stream

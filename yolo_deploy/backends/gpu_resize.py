@@ -16,9 +16,14 @@ from numba import cuda, types
 
 from yolo_deploy.backends import driver
 from yolo_deploy.backends.cuda_api import Cuda, Stream
-from yolo_deploy.images.filters import DARKNET_BITS, PILLOW_BITS, goes_down_first, integer_taps
-from yolo_deploy.images.letterbox import place
-from yolo_deploy.images.views import Pixels
+from yolo_deploy.images.preprocess import (
+    DARKNET_BITS,
+    PILLOW_BITS,
+    goes_down_first,
+    integer_taps,
+    place,
+)
+from yolo_deploy.images.read import Pixels
 from yolo_deploy.spec.metadata import Metadata
 from yolo_deploy.spec.spec import Dialect, Size
 

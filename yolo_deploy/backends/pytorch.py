@@ -1,6 +1,5 @@
 """PyTorch on the CPU in FP32, and the devices and settings that it shares with the GPU."""
 
-import threading
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -8,15 +7,16 @@ from typing import Any
 import torch
 from torch import nn
 
+from yolo_deploy import fork
 from yolo_deploy.backends import driver
-from yolo_deploy.backends.base import Backend, Frame, Settings, Thresholds
+from yolo_deploy.backends.base import Backend, InputImage, RunOptions, Thresholds
 from yolo_deploy.backends.torch_detector import Detector
 from yolo_deploy.cores import usable_cores
 from yolo_deploy.errors import RuntimeFailure
 from yolo_deploy.spec.metadata import Metadata
 from yolo_deploy.spec.tensors import IMAGES, Outputs
 
-_lock = threading.RLock()  # PyTorch's settings are global, and a module may keep state
+_lock = fork.lock_per_process()  # PyTorch's settings are global, and a module may keep state
 
 
 class TorchBackend(Backend):
@@ -24,7 +24,7 @@ class TorchBackend(Backend):
 
     runtime = "torch"
 
-    def __init__(self, network: nn.Module, metadata: Metadata, settings: Settings) -> None:
+    def __init__(self, network: nn.Module, metadata: Metadata, settings: RunOptions) -> None:
         super().__init__(network, metadata, settings)
         if settings.threads or torch.get_num_threads() > usable_cores():
             torch.set_num_threads(settings.threads or usable_cores())
@@ -34,7 +34,7 @@ class TorchBackend(Backend):
     def probe(cls, package: str) -> str:
         return str(torch.__version__)
 
-    def run(self, images: Sequence[Frame], thresholds: Thresholds, slot: int) -> Outputs:
+    def run(self, images: Sequence[InputImage], thresholds: Thresholds, slot: int) -> Outputs:
         arrays = self.feed(images, thresholds)[IMAGES], thresholds
         with (
             RuntimeFailure.explaining("PyTorch failed", RuntimeError),
@@ -50,7 +50,7 @@ def best_device() -> str:
     return "cuda" if torch.cuda.is_available() else "cpu"
 
 
-def torch_device(settings: Settings) -> torch.device:
+def torch_device(settings: RunOptions) -> torch.device:
     """The device that the settings name. Raises `RuntimeFailure` if PyTorch cannot use it."""
     if settings.gpu is None:
         return torch.device("cpu")
@@ -71,7 +71,7 @@ def full_precision(benchmark: bool = False) -> Iterator[None]:
     """
     backends: Any = torch.backends
     cudnn, matmul, mkldnn = backends.cudnn, backends.cuda.matmul, backends.mkldnn
-    with _lock, torch.no_grad(), ExitStack() as undo:
+    with _lock(), torch.no_grad(), ExitStack() as undo:
         # `allow_tf32` and `cudnn.flags` raise once the application has used `fp32_precision`.
         for operation in (cudnn.conv, matmul, mkldnn.conv, mkldnn.matmul):
             if operation.fp32_precision not in ("ieee", "none"):

@@ -202,6 +202,3 @@ def _import_api(name: Builder) -> Any:
     import tensorrt
 
     return tensorrt
-
-
-ForeignEngineError = IncompatibleEngineError  # SHIM

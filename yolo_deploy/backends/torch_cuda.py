@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from yolo_deploy.backends import driver
-from yolo_deploy.backends.base import Settings
+from yolo_deploy.backends.base import RunOptions
 from yolo_deploy.backends.cuda_backend import (
     Bindings,
     CudaBackend,
@@ -33,7 +33,7 @@ class TorchCudaBackend(CudaBackend):
 
     runtime = "torch"
 
-    def __init__(self, network: nn.Module, metadata: Metadata, settings: Settings) -> None:
+    def __init__(self, network: nn.Module, metadata: Metadata, settings: RunOptions) -> None:
         self.device, self.fp16 = torch_device(settings), settings.precision == "fp16"
         self.capture_failed = False
         with RuntimeFailure.explaining(f"PyTorch cannot use {self.device}", RuntimeError):

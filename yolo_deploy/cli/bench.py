@@ -10,8 +10,7 @@ from typer import Argument, Option
 from yolo_deploy import __version__
 from yolo_deploy.cli import flags
 from yolo_deploy.cli.console import progress, say, show, show_json, show_table
-from yolo_deploy.export.job import export
-from yolo_deploy.export.source import open_source
+from yolo_deploy.export import export_file
 from yolo_deploy.extras import versions
 from yolo_deploy.files import scratch_folder
 from yolo_deploy.images.find import find_files
@@ -53,7 +52,7 @@ def command(
         plots.check_plot(plot)
     with scratch_folder() as folder:
         plan = BenchPlan(
-            models=models or _bundled(Path(folder), runtimes),
+            models=models or _bundled(folder, runtimes),
             options=options,
             runtimes=runtimes,
             device=device,
@@ -85,7 +84,7 @@ def _bundled(folder: Path, runtimes: list[str]) -> list[Path]:
     if runtimes == ["torch"]:
         return [BUNDLED]
     graph = folder / f"{BUNDLED.stem}.onnx"
-    export(open_source(BUNDLED, {}), graph, {})
+    export_file(BUNDLED, graph)
     return [BUNDLED, graph]
 
 

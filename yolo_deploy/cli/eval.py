@@ -13,11 +13,12 @@ from yolo_deploy.cli.console import printable, progress, show, show_json, show_t
 from yolo_deploy.datasets import open_labels
 from yolo_deploy.errors import InputError, counted
 from yolo_deploy.measure import plots
-from yolo_deploy.measure.accuracy import EVAL_CONF, Accuracy
+from yolo_deploy.measure.accuracy import Accuracy
 from yolo_deploy.measure.evaluation import Evaluation, evaluate_models, require_map
-from yolo_deploy.runner.loading import options_for
+from yolo_deploy.measure.models import options_for
 from yolo_deploy.spec.kinds import FileKind
 from yolo_deploy.spec.options import CheckpointOptions
+from yolo_deploy.spec.tolerances import LOW_CONF
 
 FORMS = ("11-point", "area", "0.5:0.95")
 
@@ -29,7 +30,7 @@ def command(
     data: flags.Data,
     split: flags.Split = None,
     conf: Annotated[
-        float | None, Option(help=f"The threshold for the mAP. [default: {EVAL_CONF}]")
+        float | None, Option(help=f"The threshold for the mAP. [default: {LOW_CONF}]")
     ] = None,
     iou: Annotated[float | None, Option(help="For NMS. [default: the dialect's]")] = None,
     min_map: Annotated[

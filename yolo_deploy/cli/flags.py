@@ -15,8 +15,8 @@ from typer import Option
 from yolo_deploy.backends.table import RUNTIMES
 from yolo_deploy.errors import InputError
 from yolo_deploy.spec.flags import Options
-from yolo_deploy.spec.kinds import LIMITS
 from yolo_deploy.spec.options import CheckpointOptions
+from yolo_deploy.spec.tolerances import LIMITS
 
 Json = Annotated[bool, Option("--json", help="Print JSON alone.")]
 Runtime = Annotated[

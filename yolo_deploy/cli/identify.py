@@ -19,7 +19,7 @@ from yolo_deploy.spec.dialects import to_toml
 from yolo_deploy.spec.kinds import FileKind
 from yolo_deploy.spec.names import read_names
 from yolo_deploy.spec.options import CheckpointOptions
-from yolo_deploy.verify.expected import read_expected
+from yolo_deploy.verify.comparison import read_expected
 
 
 @flags.takes_checkpoint

@@ -9,7 +9,7 @@ from yolo_deploy.cli import flags
 from yolo_deploy.cli.console import show, show_json
 from yolo_deploy.cli.reports import describe_expected, describe_float_layers, describe_parity
 from yolo_deploy.export.source import open_source
-from yolo_deploy.runner.loading import options_for, verify_advice
+from yolo_deploy.runner.load import refuse_options, verify_advice
 from yolo_deploy.spec.artifacts import read_metadata
 from yolo_deploy.spec.dialects import to_toml
 from yolo_deploy.spec.kinds import FileKind
@@ -27,7 +27,7 @@ def command(
     json: flags.Json = False,
 ) -> None:
     if FileKind.of(path) is FileKind.ENGINE and not layers:
-        options_for(path, [path], options)
+        refuse_options(path, options)
         metadata = read_metadata(path)
     else:
         metadata = (source := open_source(path, options)).metadata

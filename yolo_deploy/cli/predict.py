@@ -25,7 +25,7 @@ from yolo_deploy.images.draw import check_font
 from yolo_deploy.images.find import find_files
 from yolo_deploy.images.read import SUFFIXES
 from yolo_deploy.images.urls import scheme_of, without_secrets
-from yolo_deploy.runner.loading import load
+from yolo_deploy.runner.load import load
 from yolo_deploy.runner.runner import Runner
 from yolo_deploy.spec.options import CheckpointOptions
 from yolo_deploy.video.frame import Frame

@@ -8,7 +8,7 @@ from typer import Argument, Option
 
 from yolo_deploy.cli.console import say, show
 from yolo_deploy.export.triton import TritonBackend, serve_command, write_repository
-from yolo_deploy.runner.loading import verify_advice
+from yolo_deploy.runner.load import verify_advice
 from yolo_deploy.spec.artifacts import read_metadata
 
 

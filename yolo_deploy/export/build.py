@@ -14,7 +14,8 @@ from typing import Any, NamedTuple
 import onnx_ir as ir
 from msgspec import structs
 
-from yolo_deploy.backends.tensor_rt import ForeignEngineError
+from yolo_deploy.backends.base import RunOptions
+from yolo_deploy.backends.tensor_rt import IncompatibleEngineError
 from yolo_deploy.errors import InputError, counted, option
 from yolo_deploy.export.check import Checker, merge
 from yolo_deploy.export.engine import build_engine, choose_builder, first_gpu
@@ -32,23 +33,18 @@ from yolo_deploy.extras import require
 from yolo_deploy.files import scratch_folder, staged
 from yolo_deploy.graph.detector import detector
 from yolo_deploy.graph.limits import check_limits
-from yolo_deploy.images.read import ImageLike
-from yolo_deploy.images.textures import extreme_frames
-from yolo_deploy.images.views import Pixels
-from yolo_deploy.passes.fp16 import to_fp16
-from yolo_deploy.passes.int8.attempts import int8_attempts
-from yolo_deploy.passes.int8.placement import FOR_CPU, FOR_TENSORRT
-from yolo_deploy.passes.int8.weights_only import large_layers, with_int8_weights
+from yolo_deploy.images.read import ImageLike, Pixels
+from yolo_deploy.images.textures import extreme_images
+from yolo_deploy.passes.fp16 import overflowing, sum_in_fp32, to_fp16, underflowing
+from yolo_deploy.passes.int8.calibrate import FOR_CPU, FOR_TENSORRT
+from yolo_deploy.passes.int8.quantize import int8_attempts, large_layers, with_int8_weights
 from yolo_deploy.passes.layers import layer_name, select
 from yolo_deploy.passes.onnx_file import save
-from yolo_deploy.passes.overflow import overflowing, underflowing
 from yolo_deploy.passes.pool_first import pool_first
-from yolo_deploy.passes.wide_sums import sum_in_fp32
-from yolo_deploy.passes.winograd.convolution import Tiling
-from yolo_deploy.passes.winograd.rewrite import with_winograd
-from yolo_deploy.passes.winograd.timing import fastest_tilings, suitable_layers
+from yolo_deploy.passes.winograd import Tiling, with_winograd
+from yolo_deploy.passes.winograd_tuning import fastest_tilings, suitable_layers
 from yolo_deploy.runner.fingerprint import take_fingerprint
-from yolo_deploy.runner.loading import run_artifact, verify_advice
+from yolo_deploy.runner.load import open_model, verify_advice
 from yolo_deploy.spec import reference
 from yolo_deploy.spec.artifacts import write_metadata
 from yolo_deploy.spec.kinds import FileKind, Precision
@@ -251,7 +247,7 @@ class Pipeline:
     ) -> tuple[ir.Graph, tuple[str, ...]]:
         """The network in FP16, and the layers left in FP32: the user's, and those out of range."""
         spec = self.metadata.spec
-        measured = itertools.chain(resized, extreme_frames(spec.size))
+        measured = itertools.chain(resized, extreme_images(spec.size))
         inputs = (reference.normalise(pixels[None], spec.dialect) for pixels in measured)
         keep = select(network, self.options.keep_patterns()) | underflowing(network)
         keep |= overflowing(network, inputs)
@@ -305,7 +301,7 @@ class Pipeline:
         with scratch_folder() as work:
             graph = work / "model.onnx"
             save(detector(sum_in_fp32(network.graph), metadata), graph)
-            with run_artifact(graph, metadata, device="cpu") as runner:
+            with open_model(graph, metadata, RunOptions(device="cpu")) as runner:
                 self.checker.in_runner(runner, graph, network.images, [min(2, metadata.max_batch)])
                 fingerprint = take_fingerprint(runner)
             engine = build_engine(
@@ -323,7 +319,7 @@ class Pipeline:
         try:
             if first_gpu():
                 return self._check(path, metadata, network.images)
-        except ForeignEngineError as error:
+        except IncompatibleEngineError as error:
             if not self.trt.rtx:  # only tensorrt-rtx builds for GPUs other than this one
                 raise
             reason = str(error).partition("\n")[0]

@@ -12,6 +12,7 @@ import numpy as np
 from msgspec import structs
 
 from yolo_deploy.backends import table
+from yolo_deploy.backends.base import RunOptions
 from yolo_deploy.errors import InputError, RuntimeFailure, counted, option
 from yolo_deploy.export.images import (
     at_network_size,
@@ -24,21 +25,21 @@ from yolo_deploy.export.options import CheckOptions, VerifyOptions
 from yolo_deploy.export.source import open_source
 from yolo_deploy.extras import require
 from yolo_deploy.files import require_writable
-from yolo_deploy.images.preprocess import to_frame
-from yolo_deploy.images.read import ImageLike
-from yolo_deploy.images.resize import resample
-from yolo_deploy.images.views import Pixels
+from yolo_deploy.images.preprocess import resample, to_network_input
+from yolo_deploy.images.read import ImageLike, Pixels
 from yolo_deploy.runner.fingerprint import take_fingerprint
-from yolo_deploy.runner.loading import load, options_for, run_artifact
+from yolo_deploy.runner.load import load, open_model, refuse_options
 from yolo_deploy.runner.runner import Runner
 from yolo_deploy.spec.artifacts import read_metadata, sidecar, update_metadata
-from yolo_deploy.spec.kinds import LIMITS, FileKind
+from yolo_deploy.spec.kinds import FileKind
 from yolo_deploy.spec.metadata import Expected, Metadata, Parity
 from yolo_deploy.spec.options import CheckpointOptions
 from yolo_deploy.spec.spec import Spec
 from yolo_deploy.spec.tensors import IMAGES, RESIZED
+from yolo_deploy.spec.tolerances import LIMITS
 from yolo_deploy.verify.baseline import Baseline, digest
-from yolo_deploy.verify.expected import check_expected, read_expected
+from yolo_deploy.verify.comparison import read_expected
+from yolo_deploy.verify.expected import check_expected
 from yolo_deploy.verify.parity import ParityError, check_parity
 
 log = logging.getLogger(__name__)
@@ -74,8 +75,9 @@ class Checker:
         ways: list[tuple[str | None, str | None]] = [(row.runtime, row.device) for row in rows]
         for runtime, device in ways or [(None, None)]:  # with none, loading says what to install
             where = f"{runtime} on {device}"
+            way = RunOptions(runtime=runtime, device=device, precision=metadata.precision)
             try:
-                runner = run_artifact(path, metadata, runtime, device, metadata.precision)
+                runner = open_model(path, metadata, way)
             except RuntimeFailure as error:
                 unloadable[where] = error
                 continue
@@ -153,7 +155,7 @@ def _graph_resize(path: Path, spec: Spec) -> Callable[[Pixels], Pixels]:
     """A function that resizes an image as the graph of a file with a `source_size` does."""
     # An engine shows no inner tensor, but the sums are exact, so NumPy's are the same.
     if FileKind.of(path) is FileKind.ENGINE:
-        return lambda pixels: to_frame(pixels, spec.size, spec.dialect, resample)
+        return lambda pixels: to_network_input(pixels, spec.size, spec.dialect, resample)
     require("onnx_ir")
     from yolo_deploy.passes.onnx_file import read_part, session_of
 
@@ -172,7 +174,8 @@ def verify(path: Path, options: VerifyOptions, checkpoint: CheckpointOptions) ->
     stored, against = read_metadata(path), options.against
     if options.record:
         _require_recordable(path)
-    checkpoint = options_for(against or path, [against or path], checkpoint)
+    if not against:
+        refuse_options(path, checkpoint)
     metadata = structs.replace(stored, expected=None)
     if options.runtime and stored.parity:  # a runtime that failed is tried again if it is named
         metadata = structs.replace(metadata, parity=structs.replace(stored.parity, failed_in=()))
@@ -250,7 +253,10 @@ def _check_as_asked(
         records += parities.values()
     # A file that was tuned to run in another precision, such as BF16, is checked in that too.
     if any(named) or (metadata.tuning and metadata.tuning.precision != metadata.precision):
-        with run_artifact(path, metadata, *named) as runner:
+        way = RunOptions(
+            runtime=options.runtime, device=options.device, precision=options.precision
+        )
+        with open_model(path, metadata, way) as runner:
             records.insert(0, checker.in_runner(runner, path, images))
             fingerprint = take_fingerprint(runner)
     return structs.replace(

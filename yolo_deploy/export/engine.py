@@ -5,17 +5,19 @@ import os
 import re
 from contextlib import nullcontext, suppress
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from yolo_deploy.backends import driver
-from yolo_deploy.backends.cuda import Cuda
 from yolo_deploy.backends.table import BUILDERS
-from yolo_deploy.backends.trt_library import Library, library, signals_put_off
+from yolo_deploy.backends.tensor_rt import Library, defer_signals, library
 from yolo_deploy.errors import InputError, RuntimeFailure, YoloDeployError
 from yolo_deploy.files import staged
 from yolo_deploy.spec.artifacts import sha256
 from yolo_deploy.spec.metadata import Builder, Engine, Metadata
 from yolo_deploy.spec.tensors import input_types
+
+if TYPE_CHECKING:
+    from yolo_deploy.backends.cuda_api import Cuda
 
 log = logging.getLogger(__name__)
 
@@ -40,7 +42,7 @@ def choose_builder(asked: Builder | None, architecture: str | None = None) -> Li
         try:
             trt = library(name)
             if not trt.rtx:
-                Cuda(0)
+                driver.open_gpu(0)
         except RuntimeFailure as error:
             failures.append(f"  {name}: {error}")
         else:
@@ -55,10 +57,10 @@ def architectures(trt: Library) -> dict[str, Any]:
     return {f"{match[1]}.{match[2]}": members[match[0]] for match in matches if match}
 
 
-def first_gpu() -> Cuda | None:
+def first_gpu() -> "Cuda | None":
     """The GPU that engines are built and checked on, if there is one that works."""
     with suppress(RuntimeFailure):
-        return Cuda(0)
+        return driver.open_gpu(0)
     return None
 
 
@@ -94,7 +96,7 @@ def build_engine(
     target = named if trt.rtx else str(gpu)
     kind = f"{metadata.precision.upper()} engine for {target or 'SM 8.0 and later'}"
     log.info("Building an %s with %s %s", kind, trt.name, trt.version)
-    with signals_put_off(), cuda.current() if cuda else nullcontext():
+    with defer_signals(), cuda.current() if cuda else nullcontext():
         builder = trt.api.Builder(trt.logger)
         strongly_typed = 1 << int(trt.api.NetworkDefinitionCreationFlag.STRONGLY_TYPED)
         network = builder.create_network(strongly_typed)

@@ -11,14 +11,13 @@ from PIL import Image
 from yolo_deploy.errors import InputError, counted, option
 from yolo_deploy.files import StrPath
 from yolo_deploy.images.find import find_files, spread
-from yolo_deploy.images.preprocess import to_frame
-from yolo_deploy.images.read import ImageLike, read_image
+from yolo_deploy.images.preprocess import to_network_input
+from yolo_deploy.images.read import ImageLike, Pixels, read_image
 from yolo_deploy.images.textures import textured
-from yolo_deploy.images.views import Pixels
 from yolo_deploy.spec.metadata import Metadata
 from yolo_deploy.spec.spec import Spec
+from yolo_deploy.spec.tolerances import LEAST_IMAGES
 from yolo_deploy.verify.baseline import digest
-from yolo_deploy.verify.parity import LEAST_IMAGES
 
 log = logging.getLogger(__name__)
 
@@ -52,7 +51,7 @@ def sampled(images: Sequence[ImageLike], most: int = MOST_IMAGES) -> Sequence[Im
 
 def at_network_size(image: ImageLike, spec: Spec) -> Pixels:
     """RGB `[H, W, 3]`, as the dialect resizes it."""
-    return to_frame(read_image(image), spec.size, spec.dialect)
+    return to_network_input(read_image(image), spec.size, spec.dialect)
 
 
 def distinct(images: Sequence[ImageLike], spec: Spec) -> dict[str, ImageLike]:

@@ -12,10 +12,11 @@ from typing import TYPE_CHECKING, Annotated, Literal
 from yolo_deploy.errors import InputError, option
 from yolo_deploy.files import StrPath, require_writable
 from yolo_deploy.spec.flags import Flag, Options
-from yolo_deploy.spec.kinds import LIMITS, FileKind, Precision
+from yolo_deploy.spec.kinds import FileKind, Precision
 from yolo_deploy.spec.metadata import DEFAULT_CONF, DEFAULT_MAX_BATCH, DEFAULT_MAX_DET, Builder
 from yolo_deploy.spec.options import ImageSize
 from yolo_deploy.spec.spec import Size
+from yolo_deploy.spec.tolerances import LIMITS
 
 if TYPE_CHECKING:
     from yolo_deploy.export.images import Images

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from yolo_deploy.errors import InputError, RuntimeFailure
 from yolo_deploy.extras import require
-from yolo_deploy.runner.loading import load, options_for, read_checkpoint
+from yolo_deploy.runner.load import load, read_checkpoint, refuse_options
 from yolo_deploy.spec.artifacts import read_metadata
 from yolo_deploy.spec.kinds import FileKind
 from yolo_deploy.spec.metadata import Metadata
@@ -26,7 +26,8 @@ log = logging.getLogger(__name__)
 
 def open_source(path: Path, options: CheckpointOptions, default: Spec | None = None) -> "Source":
     """Open a checkpoint or an `.onnx` file. `default` fills in what the options leave out."""
-    options = options_for(path, [path], options)
+    if FileKind.of(path) is not FileKind.CHECKPOINT:
+        refuse_options(path, options)
     match FileKind.of(path):
         case FileKind.CHECKPOINT:
             return from_checkpoint(read_checkpoint(path, options, default), path)

@@ -14,7 +14,7 @@ from torch import nn
 
 from yolo_deploy.backends.torch_detector import Flat
 from yolo_deploy.errors import InputError
-from yolo_deploy.graph.builder import FLOAT, OPSET, Builder
+from yolo_deploy.graph.builder import FLOAT, OPSET, GraphBuilder
 from yolo_deploy.spec.spec import Spec
 from yolo_deploy.spec.tensors import NETWORK_INPUT, NETWORK_OUTPUT, NETWORK_PREFIX
 
@@ -29,7 +29,7 @@ def trace(network: nn.Module, spec: Spec) -> ir.Graph:
         raise InputError("the network's `forward` works for only one batch size")
 
     # Copying leaves behind the exporter's notes, which hold local paths.
-    op = Builder("network")
+    op = GraphBuilder("network")
     for node in traced:
         if node.op_type in DATA_DEPENDENT or node.domain:
             raise InputError(
@@ -40,8 +40,8 @@ def trace(network: nn.Module, spec: Spec) -> ir.Graph:
         op.copy(node)
     for value in [*traced.initializers.values(), *(x for node in traced for x in node.outputs)]:
         if value.name != NETWORK_OUTPUT:
-            op.twin(value).name = f"network:{value.name}"
-    return op.graph([op.twin(traced.inputs[0])], [op.twin(traced.outputs[0])])
+            op.copy_of(value).name = f"network:{value.name}"
+    return op.graph([op.copy_of(traced.inputs[0])], [op.copy_of(traced.outputs[0])])
 
 
 def _export(network: nn.Module, spec: Spec) -> ir.Graph:

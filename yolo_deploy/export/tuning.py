@@ -18,6 +18,7 @@ import numpy as np
 from msgspec import Struct, structs
 
 from yolo_deploy.backends import driver, table
+from yolo_deploy.backends.base import RunOptions
 from yolo_deploy.datasets import Sample, read_labels, read_training_labels
 from yolo_deploy.errors import InputError, RuntimeFailure, YoloDeployError, option
 from yolo_deploy.export.build import WEIGHTS_ONLY, Artifact, Pipeline, Recipe, plan
@@ -27,21 +28,21 @@ from yolo_deploy.export.options import BuildOptions, ExportOptions, OptimizeOpti
 from yolo_deploy.export.source import open_source
 from yolo_deploy.files import scratch_folder, staged
 from yolo_deploy.graph.detector import detector
-from yolo_deploy.images.views import Pixels, size_of
+from yolo_deploy.images.read import Pixels, size_of
 from yolo_deploy.measure import latency
 from yolo_deploy.measure.accuracy import score
 from yolo_deploy.measure.footprint import cpu_name, footprint
-from yolo_deploy.passes.int8.weights_only import large_layers
+from yolo_deploy.passes.int8.quantize import large_layers
 from yolo_deploy.passes.onnx_file import save
-from yolo_deploy.passes.winograd.timing import suitable_layers
-from yolo_deploy.runner.loading import run_artifact
+from yolo_deploy.passes.winograd_tuning import suitable_layers
+from yolo_deploy.runner.load import open_model
 from yolo_deploy.runner.runner import Runner
 from yolo_deploy.spec.artifacts import write_metadata
 from yolo_deploy.spec.kinds import FileKind, Precision
 from yolo_deploy.spec.metadata import Metadata, Parity, Tuning
 from yolo_deploy.spec.options import CheckpointOptions
+from yolo_deploy.spec.tolerances import MISSES
 from yolo_deploy.verify.baseline import digest
-from yolo_deploy.verify.parity import MISSES
 
 BUILDER_LEVELS = (3, 4, 5)  # the default, and those that search harder
 FAST_RESIZE = "fast-resize"  # its name among a candidate's passes
@@ -232,11 +233,11 @@ class Search:
         """A runtime may run the same file in a lower precision, as OpenVINO does in BF16."""
         unchecked = structs.replace(artifact.metadata, parity=None)
         for precision in row.precisions(recipe.precision)[1:]:
-            way = row.runtime, row.device, precision
+            way = RunOptions(runtime=row.runtime, device=row.device, precision=precision)
             try:
                 with (
                     RuntimeFailure.explaining("checking it failed", Exception),
-                    run_artifact(artifact.path, unchecked, *way) as runner,
+                    open_model(artifact.path, unchecked, way) as runner,
                 ):
                     parity = self.checker.in_runner(runner, artifact.path, artifact.images)
             except YoloDeployError as error:
@@ -280,7 +281,7 @@ class Search:
                 f"{option('data')}"
             )
         save(detector(pipeline.network, metadata), path)
-        with run_artifact(path, metadata) as runner:
+        with open_model(path, metadata, RunOptions()) as runner:
             self.source_map = score(runner, self.samples).map_11point
         for index, candidate in enumerate(list(self.artifacts)):
             self.on_step("Measuring mAP", 0.55 + 0.2 * index / len(self.candidates))
@@ -374,8 +375,13 @@ class Search:
     def _loader(self, candidate: Candidate) -> Callable[[], Runner]:
         """A function that loads the candidate. It can be pickled for a fresh process."""
         artifact = self.artifacts[candidate]
-        way = candidate.runtime, candidate.device, candidate.precision
-        return partial(run_artifact, artifact.path, artifact.metadata, *way, self.options.threads)
+        way = RunOptions(
+            runtime=candidate.runtime,
+            device=candidate.device,
+            precision=candidate.precision,
+            threads=self.options.threads,
+        )
+        return partial(open_model, artifact.path, artifact.metadata, way)
 
     @contextmanager
     def _dropping_on_error(self, candidate: Candidate) -> Iterator[None]:

@@ -74,8 +74,6 @@ class GraphBuilder:
             )
         return self._copies[value]
 
-    twin = copy_of  # SHIM-BY-HAND
-
     def replace(self, old: Value, new: Value) -> None:
         """Let the nodes that are copied from now on read `new` where they read `old`."""
         self._copies[old] = new
@@ -138,6 +136,3 @@ def port(name: str, dtype: str, shape: Sequence[int | str], value: Value | None 
     value.type = ir.TensorType(ir.DataType.from_numpy(np.dtype(dtype)))
     value.shape = ir.Shape(shape)
     return value
-
-
-Builder = GraphBuilder  # SHIM

@@ -12,7 +12,7 @@ from yolo_deploy.graph.decode import Candidates, decode, first_max
 from yolo_deploy.graph.limits import check_limits
 from yolo_deploy.graph.nms import keys_by_counting, keys_by_sorting, lowest, nms
 from yolo_deploy.graph.preprocess import normalise, resize_for_network
-from yolo_deploy.images.letterbox import place
+from yolo_deploy.images.preprocess import place
 from yolo_deploy.spec import tensors
 from yolo_deploy.spec.metadata import Metadata
 

@@ -28,12 +28,17 @@ from yolo_deploy.identify.search_space import (
 )
 from yolo_deploy.spec.reference import Floats
 from yolo_deploy.spec.spec import VOC_NAMES, Dialect, Spec
-from yolo_deploy.verify.expected import untested
-from yolo_deploy.verify.expected.check import describe_lists, describe_values
-from yolo_deploy.verify.expected.comparison import Comparison, differences
-from yolo_deploy.verify.expected.decoded import Decoded
-from yolo_deploy.verify.expected.file import ExpectedFile, Photo
-from yolo_deploy.verify.selection import Lists
+from yolo_deploy.verify.comparison import Comparison, DecodedPhoto, ExpectedFile, Photo, differences
+from yolo_deploy.verify.expected import (
+    describe_lists,
+    describe_values,
+    fitting_range,
+    list_rules,
+    require_boxes,
+    require_resizing,
+    untested_rules,
+)
+from yolo_deploy.verify.matching import ListCounts
 
 UNSEEN_CLASSES = 4
 CLOSE_ERROR = 0.01  # no wrong layout comes down to this
@@ -60,8 +65,8 @@ def identify_from_detections(
 
     Raises `InputError` if they cannot test a dialect, or if the network's output is no grid.
     """
-    untested.require_boxes(expected)
-    untested.require_resizing(expected, network.size)
+    require_boxes(expected)
+    require_resizing(expected, network.size)
     evidence = DetectionEvidence(OutputCache(network).get, expected.photos)
     groups = _likeliest_first(shapes(network, names, expected.least_classes), expected)
     first_guess = network.known.dialect if network.known else None
@@ -170,9 +175,11 @@ class DetectionEvidence(Evidence):
         found = _report(comparison, spec, failure=None)
         return found._replace(indistinguishable=self._other_rules(comparison, spec))
 
-    def decode(self, spec: Spec) -> list[Decoded]:
+    def decode(self, spec: Spec) -> list[DecodedPhoto]:
         """Each photo's output as the spec reads it, with the user's boxes traced into it."""
-        return [Decoded(photo, output, spec) for photo, output in self._with_outputs(spec.dialect)]
+        return [
+            DecodedPhoto(photo, output, spec) for photo, output in self._with_outputs(spec.dialect)
+        ]
 
     def cheapest(self, specs: Iterable[Spec]) -> Spec:
         """The first of the specs with the least cost."""
@@ -200,7 +207,7 @@ class DetectionEvidence(Evidence):
 
     def _other_rules(self, comparison: Comparison, spec: Spec) -> list[str]:
         """Each single change to the rules for the list that gives the user's lists too."""
-        rules = untested.list_rules(spec)
+        rules = list_rules(spec)
         changes = [{key: value} for key, values in rules.items() for value in values]
         fitting = [
             search_space.describe_change(spec, other)
@@ -209,7 +216,7 @@ class DetectionEvidence(Evidence):
         ]
         for key in ("iou", "min_box_conf"):
             if getattr(spec.dialect, key) is not None:
-                low, high = untested.fitting_range(comparison, spec.dialect, key)
+                low, high = fitting_range(comparison, spec.dialect, key)
                 if low < high:
                     fitting.append(f"any {key} from {low:g} to {high:g}")
         return fitting
@@ -223,7 +230,7 @@ def _floored_log(errors: Floats) -> Floats:
 
 def _report(comparison: Comparison, spec: Spec, failure: str | None) -> Identification:
     conf = comparison.threshold(spec.dialect)
-    open_rules = [] if failure else untested.untested_rules(comparison, spec)
+    open_rules = [] if failure else untested_rules(comparison, spec)
     near_ties = 0 if failure else comparison.lists(spec.dialect).near_ties
     ties = f", except for {counted(near_ties, 'near tie')}" if near_ties else ""
     summary = (
@@ -261,7 +268,7 @@ ROUND_VALUES = [
 ]
 
 
-def find_list_rules(comparison: Comparison, spec: Spec) -> tuple[Spec, Lists]:
+def find_list_rules(comparison: Comparison, spec: Spec) -> tuple[Spec, ListCounts]:
     """The rules that give the user's lists or, if none do, those that come closest.
 
     A rule differs from its usual value, the dialect's default, only where the lists demand it.
@@ -269,7 +276,7 @@ def find_list_rules(comparison: Comparison, spec: Spec) -> tuple[Spec, Lists]:
     # With a threshold on the conf, `min_box_conf` could only repeat it.
     floors = [None] if spec.dialect.score == "conf" else [None, comparison.least_conf()]
     spec = changed(spec, search_space.values_of(DEFAULT, LIST_KEYS))
-    rules = variants(spec, product(**untested.list_rules(spec), min_box_conf=floors))
+    rules = variants(spec, product(**list_rules(spec), min_box_conf=floors))
     best, fewest = spec, np.inf
     for rule in sorted(rules, key=_unusualness):
         rule = changed(rule, {"iou": comparison.least_iou(rule.dialect)})
@@ -397,7 +404,7 @@ def _step(
     """The change that would cancel the errors if they were linear in the values."""
     start = evidence.decode(spec)
 
-    def errors(decoded: list[Decoded]) -> Floats:
+    def errors(decoded: list[DecodedPhoto]) -> Floats:
         """`[n, 5]`, always for the cells and boxes that matched at the start."""
         rows = [
             np.column_stack([each.box_errors(first.theirs), each.score_errors(first.theirs)])

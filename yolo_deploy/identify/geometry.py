@@ -13,7 +13,7 @@ from typing import NamedTuple
 import numpy as np
 
 from yolo_deploy.identify.search_space import CENTRES, SIZES, Change, changed
-from yolo_deploy.images.letterbox import place
+from yolo_deploy.images.preprocess import place
 from yolo_deploy.spec import reference
 from yolo_deploy.spec.reference import Floats, Ints
 from yolo_deploy.spec.spec import BOX_FIELDS, Dialect, Size, Spec

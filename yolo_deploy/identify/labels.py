@@ -22,16 +22,24 @@ from yolo_deploy.identify.geometry import Target, nearest_cells
 from yolo_deploy.identify.network import OutputCache, RawNetwork, shapes
 from yolo_deploy.identify.search import Evidence, Fit, GetOutputs, Identification, OnStep, search
 from yolo_deploy.identify.search_space import LIST_KEYS, changed, product, values_of, variants
-from yolo_deploy.images.letterbox import place
-from yolo_deploy.images.preprocess import from_frame
+from yolo_deploy.images.preprocess import from_network_input, place
 from yolo_deploy.images.read import read_picture
-from yolo_deploy.measure.accuracy import EVAL_CONF, Curve, evaluate, match
-from yolo_deploy.measure.pairs import HIT, IGNORED, Detected, Outcomes, Truth
+from yolo_deploy.measure.accuracy import (
+    HIT,
+    IGNORED,
+    Curve,
+    Detected,
+    Outcomes,
+    Truth,
+    evaluate,
+    match,
+)
 from yolo_deploy.spec import reference
 from yolo_deploy.spec.dialects import BUILT_IN, read_dialect
 from yolo_deploy.spec.metadata import DEFAULT_CONF
 from yolo_deploy.spec.reference import Floats, Found, Ints
 from yolo_deploy.spec.spec import VOC_NAMES, Dialect, Size, Spec
+from yolo_deploy.spec.tolerances import LOW_CONF
 
 RANKING_IMAGES = 100
 FIRST_LOOK = 40  # images; a comparison doubles them until it is clear
@@ -285,8 +293,8 @@ class LabelEvidence(Evidence):
         # The order of the names changes no detection, so all orders share one list.
         found = self._found.setdefault(structs.replace(spec, names=self.names), [])
         for _, size, output in self._with_outputs(self.samples[len(found) : count], spec.dialect):
-            detected = reference.detect(output, spec, EVAL_CONF, spec.dialect.iou)
-            boxes = from_frame(detected.boxes, size, spec.size, spec.dialect)
+            detected = reference.detect(output, spec, LOW_CONF, spec.dialect.iou)
+            boxes = from_network_input(detected.boxes, size, spec.size, spec.dialect)
             found.append(detected._replace(boxes=boxes).in_pixels(size))
         return found[:count]
 

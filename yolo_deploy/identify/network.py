@@ -13,14 +13,14 @@ from numpy.typing import NDArray
 
 from yolo_deploy.errors import InputError, option
 from yolo_deploy.identify.search_space import PREPROCESSING_KEYS, RESIZE_KEYS, Change, only
-from yolo_deploy.images.preprocess import to_frame
-from yolo_deploy.images.read import read_picture
-from yolo_deploy.images.views import Pixels
+from yolo_deploy.images.preprocess import to_network_input
+from yolo_deploy.images.read import Pixels, read_picture
 from yolo_deploy.spec import reference
-from yolo_deploy.spec.dialects import Conventions
+from yolo_deploy.spec.dialects import DialectFile
 from yolo_deploy.spec.fitting import BOX_COUNTS, fit, likely_grids
+from yolo_deploy.spec.names import default_names
 from yolo_deploy.spec.reference import Floats
-from yolo_deploy.spec.spec import VOC_NAMES, Dialect, Size, Spec
+from yolo_deploy.spec.spec import Dialect, Size, Spec
 
 FEWEST_CELLS = 9
 BATCH = 8
@@ -43,7 +43,7 @@ class RawNetwork(Protocol):
         """The shape of its output for one image."""
 
     @property
-    def known(self) -> Conventions | None:
+    def known(self) -> DialectFile | None:
         """What the user or the checkpoint says, which is tried first."""
 
     def run(self, planes: NDArray[np.float32]) -> NDArray[np.float32]:
@@ -72,12 +72,12 @@ class OutputCache:
         return [self._outputs[preprocessing, image] for image in images]
 
     def _resize(self, image: Path, dialect: Dialect) -> Pixels:
-        return to_frame(read_picture(image), self.network.size, dialect)
+        return to_network_input(read_picture(image), self.network.size, dialect)
 
 
 def shapes(network: RawNetwork, names: Sequence[str] | None, least_classes: int = 1) -> list[Spec]:
     """A spec for each way to cut the output into cells, boxes and classes, and to order it."""
-    known = network.known or Conventions(Dialect(name="identified"))
+    known = network.known or DialectFile(Dialect(name="identified"))
     width = math.prod(network.shape)
     counts = [cells for cells in range(1, width // 6 + 1) if width % cells == 0]
     grids = [grid for cells in counts for grid in likely_grids(cells, network.size)]
@@ -95,7 +95,7 @@ def shapes(network: RawNetwork, names: Sequence[str] | None, least_classes: int 
             for order in orders:
                 dialect = structs.replace(plain, boxes=boxes, **order)
                 with suppress(InputError):
-                    called = names or _default_names(classes, known)
+                    called = names or default_names(classes, known.names)
                     found.append(fit(dialect, called, network.size, network.shape, grid))
     if not found:
         classes_wanted = len(names) if names else f"at least {least_classes}"
@@ -105,8 +105,3 @@ def shapes(network: RawNetwork, names: Sequence[str] | None, least_classes: int 
             f"Check {option('names')} and {option('imgsz')}."
         )
     return [spec for spec in found if spec.cells >= FEWEST_CELLS] or found
-
-
-def _default_names(classes: int, known: Conventions) -> tuple[str, ...]:
-    fitting = (names for names in (known.names, VOC_NAMES) if names and len(names) == classes)
-    return next(fitting, tuple(map(str, range(classes))))

@@ -25,7 +25,6 @@ from PIL import Image
 
 from yolo_deploy.extras import require
 from yolo_deploy.images.read import HostImage, Pixels, Turned, extent, pixels_of, size_of
-from yolo_deploy.spec.metadata import Metadata
 from yolo_deploy.spec.spec import Dialect, Filter, Size
 
 # A smaller strip is not worth waking a thread for, and a larger one falls out of the CPU's cache.
@@ -77,14 +76,6 @@ def from_network_input(boxes: Boxes, original: Size, input_size: Size, dialect: 
     placement = place(original, input_size, dialect)
     fractions: Boxes = boxes * placement.scale + placement.shift
     return fractions.clip(0, 1)
-
-
-def boxes_in_pixels(
-    boxes: NDArray[np.float32], original: Size, metadata: Metadata
-) -> NDArray[np.float32]:
-    """The graph's xyxy boxes `[n, 4]` in pixels of an image of the `original` size."""
-    fractions = from_network_input(boxes, original, metadata.input_size, metadata.spec.dialect)
-    return np.multiply(fractions, [*original, *original], dtype=np.float32)
 
 
 class Placement(NamedTuple):
@@ -426,7 +417,3 @@ def _triangle(source: int, target: int, method: Filter, dtype: type = np.float64
     if method == "pillow":  # the others repeat the pixels at the edge
         weight *= (index >= 0) & (index < source)
     return Taps(index.clip(0, source - 1), weight / weight.sum(0))
-
-
-to_frame = to_network_input  # SHIM
-from_frame = from_network_input  # SHIM

@@ -35,6 +35,3 @@ def extreme_images(size: Size) -> list[Pixels]:
     squares = [(rows // side + columns // side) % 2 for side in (1, 4, 16)]
     noise = np.random.default_rng(0).integers(0, 2, shape)
     return flat + [(255 * pattern).astype(np.uint8) for pattern in (*squares, noise)]
-
-
-extreme_frames = extreme_images  # SHIM

@@ -325,6 +325,3 @@ def nearby(detected: Detected, truth: Truth) -> Iterator[tuple[Ints, Ints]]:
 def first_of_each(values: Ints) -> Ints:
     """The index at which each distinct value first occurs."""
     return np.unique(values, return_index=True)[1]
-
-
-from yolo_deploy.spec.tolerances import LOW_CONF as EVAL_CONF  # SHIM

@@ -11,12 +11,13 @@ from typing import Any
 
 from msgspec import Struct
 
+from yolo_deploy.backends.table import runs
 from yolo_deploy.errors import RuntimeFailure
-from yolo_deploy.images.views import size_of
+from yolo_deploy.images.read import size_of
 from yolo_deploy.measure.footprint import Footprint, footprint
 from yolo_deploy.measure.latency import Case, frames_to_time, measure
-from yolo_deploy.runner.choosing import runs
-from yolo_deploy.runner.loading import is_reference, load, options_for
+from yolo_deploy.measure.models import is_reference, options_for
+from yolo_deploy.runner.load import load
 from yolo_deploy.runner.runner import Runner
 from yolo_deploy.spec.kinds import FileKind
 from yolo_deploy.spec.options import CheckpointOptions

@@ -12,7 +12,7 @@ from yolo_deploy.datasets import Sample
 from yolo_deploy.datasets.sample import are_unnamed
 from yolo_deploy.errors import InputError, listed
 from yolo_deploy.measure.accuracy import Accuracy, Curve, score
-from yolo_deploy.runner.loading import is_reference, load_among
+from yolo_deploy.measure.models import is_reference, load_among
 from yolo_deploy.runner.runner import Runner
 from yolo_deploy.spec.metadata import Metadata
 from yolo_deploy.spec.options import CheckpointOptions

@@ -11,10 +11,9 @@ from functools import partial
 import numpy as np
 
 from yolo_deploy.images.find import spread
-from yolo_deploy.images.preprocess import to_frame
-from yolo_deploy.images.read import ImageLike, read_picture
+from yolo_deploy.images.preprocess import to_network_input
+from yolo_deploy.images.read import ImageLike, Pixels, read_picture
 from yolo_deploy.images.textures import textured
-from yolo_deploy.images.views import Pixels
 from yolo_deploy.runner.runner import Runner
 from yolo_deploy.spec.metadata import Metadata
 from yolo_deploy.timing import interleave, repeat
@@ -121,7 +120,7 @@ def frames_to_time(images: Sequence[ImageLike], metadata: Metadata) -> list[Pixe
         return textured(metadata.input_size, IMAGES)
     pictures = map(read_picture, spread(images, IMAGES))
     if size := metadata.source_size:  # the model takes no other size
-        return [to_frame(picture, size, metadata.spec.dialect) for picture in pictures]
+        return [to_network_input(picture, size, metadata.spec.dialect) for picture in pictures]
     return [np.asarray(picture) for picture in pictures]
 
 

@@ -101,7 +101,3 @@ def read_model_config(path: Path) -> ModelConfig | None:
     ):
         text = (file.metadata() or {}).get(KEY)
     return from_json(text, ModelConfig, path) if text else None
-
-
-Blueprint = ModelConfig  # SHIM
-read_blueprint = read_model_config  # SHIM

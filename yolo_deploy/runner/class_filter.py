@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from yolo_deploy.errors import InputError, listed
-from yolo_deploy.images.preprocess import from_frame
+from yolo_deploy.images.preprocess import from_network_input
 from yolo_deploy.spec import reference
 from yolo_deploy.spec.metadata import Metadata
 from yolo_deploy.spec.reference import Candidates, Floats, Found
@@ -61,6 +61,6 @@ def _survivors(
     conf, iou = np.array(thresholds, np.float32)
     found = reference.greedy_nms(rows, dialect, conf, iou, max_det=spec.candidate_count)
     if metadata.source_size:  # such a graph's boxes are fractions of the source frame
-        boxes = from_frame(found.boxes, metadata.source_size, spec.size, dialect)
+        boxes = from_network_input(found.boxes, metadata.source_size, spec.size, dialect)
         found = found._replace(boxes=boxes)
     return found

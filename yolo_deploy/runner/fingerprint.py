@@ -6,17 +6,21 @@ image and on the form of the fingerprint, so neither may ever change.
 
 import numpy as np
 
-from yolo_deploy.images.views import Pixels
+from yolo_deploy.images.read import Pixels
 from yolo_deploy.runner.runner import Runner
 from yolo_deploy.spec import reference
-from yolo_deploy.spec.kinds import LIMITS, LOOSEST_LIMITS, LOW_CONF
 from yolo_deploy.spec.reference import Floats
 from yolo_deploy.spec.spec import Size
+from yolo_deploy.spec.tolerances import (
+    FINGERPRINT_FAINT_MISSES,
+    FINGERPRINT_SLACK,
+    LIMITS,
+    LOOSEST_LIMITS,
+    LOW_CONF,
+)
 
 MOST_BOXES = 64
 PATCHES = {3: 127, 10: 79, 37: 49}  # patches across the image: their range in grey levels
-SLACK = 1e-3  # added to the limits, so that `load` refuses only an error that matters
-MOST_FAINT_MISSES = 0.05  # as a share of all boxes. A tie may tip a box whose score is near 0.
 
 
 def take_fingerprint(runner: Runner) -> bytes:
@@ -33,10 +37,14 @@ def matches(runner: Runner, fingerprint: bytes) -> bool:
     parity = runner.metadata.parity
     tolerance, usual_misses = (parity.tolerance, parity.faint_misses) if parity else (1, 0)
     limits = np.minimum(tolerance * np.array(LIMITS[runner.precision] or np.inf), LOOSEST_LIMITS)
-    allowed = 2 * limits.repeat([2, 4]) + SLACK  # each of the two runtimes may be off by the limit
+    allowed = (
+        2 * limits.repeat([2, 4]) + FINGERPRINT_SLACK
+    )  # each of the two runtimes may be off by the limit
     right = (np.abs(ours - theirs) <= allowed * np.maximum(np.abs(theirs), 1)).all(axis=1)
     clear = np.maximum(ours[:, 1], theirs[:, 1]) >= LOW_CONF
-    return bool(right[clear].all() and (~right).mean() <= 2 * usual_misses + MOST_FAINT_MISSES)
+    return bool(
+        right[clear].all() and (~right).mean() <= 2 * usual_misses + FINGERPRINT_FAINT_MISSES
+    )
 
 
 def _rows(runner: Runner) -> Floats:

@@ -14,7 +14,7 @@ from yolo_deploy.backends.table import RUNTIMES, TABLE, Row, rows_for, what_each
 from yolo_deploy.errors import InputError, RuntimeFailure, option
 from yolo_deploy.extras import require
 from yolo_deploy.files import StrPath, require_file
-from yolo_deploy.images.files import check_max_pixels
+from yolo_deploy.images.read import check_max_pixels
 from yolo_deploy.runner.fingerprint import matches
 from yolo_deploy.runner.runner import Runner
 from yolo_deploy.spec.artifacts import read_metadata

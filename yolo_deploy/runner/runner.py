@@ -16,26 +16,28 @@ from typing import Literal, NamedTuple, Self, cast, get_args, overload
 import numpy as np
 
 from yolo_deploy import fork
-from yolo_deploy.backends import dlpack
+from yolo_deploy.backends import gpu_frames
 from yolo_deploy.backends.base import Backend, InputImage
+from yolo_deploy.backends.gpu_frames import GpuFrame, is_tensor
 from yolo_deploy.cores import usable_cores
 from yolo_deploy.errors import InputError, YoloDeployError, option
 from yolo_deploy.images.detections import Detections
-from yolo_deploy.images.files import check_size
-from yolo_deploy.images.preprocess import from_frame, to_frame
+from yolo_deploy.images.preprocess import Threads, from_network_input, resize, to_network_input
 from yolo_deploy.images.read import (
     Color,
+    HostImage,
     ImageLike,
+    Pixels,
     check_color,
+    check_size,
     pin,
+    pixels_of,
     read_image,
+    size_of,
     snapshot,
     stat_of,
     with_content,
 )
-from yolo_deploy.images.resize import resize
-from yolo_deploy.images.threads import Threads
-from yolo_deploy.images.views import HostImage, Pixels, pixels_of, size_of
 from yolo_deploy.runner.class_filter import Classes, class_ids, of_classes
 from yolo_deploy.runner.scheduler import FORKED, MAX_READERS, Job, MakeJob, Scheduler, marks_call
 from yolo_deploy.runner.stream import OnError, in_order
@@ -170,7 +172,7 @@ class Runner:
         import asyncio  # slow to import, and most programs have no use for it
 
         options = self._check_call(conf, iou, classes, color)
-        future = self._scheduler.submit(partial(self._job, dlpack.borrow(image), options))
+        future = self._scheduler.submit(partial(self._job, gpu_frames.borrow(image), options))
         return await asyncio.wrap_future(future)
 
     @marks_call
@@ -307,11 +309,11 @@ class Runner:
                 f"the image is {original}, and this model takes only {source_size}, "
                 f"which is its {option('source_size')}"
             )
-        if isinstance(rgb, dlpack.GpuFrame):
+        if isinstance(rgb, GpuFrame):
             return Prepared(rgb, original)
         if self._resizing_gpu is not None:
             return Prepared(pixels_of(rgb), original)
-        pixels = to_frame(rgb, self._input_size, self.spec.dialect, self._resize)
+        pixels = to_network_input(rgb, self._input_size, self.spec.dialect, self._resize)
         return Prepared(pixels, original)
 
     def infer(self, images: Sequence[InputImage], thresholds: tuple[float, float]) -> Outputs:
@@ -348,7 +350,9 @@ class Runner:
             found = of_classes(found, output, options.thresholds, options.class_ids, self.metadata)
         most = self.metadata.max_det
         boxes, scores, classes = found.boxes[:most], found.scores[:most], found.classes[:most]
-        boxes = from_frame(boxes.astype(np.float32), original, self._input_size, self.spec.dialect)
+        boxes = from_network_input(
+            boxes.astype(np.float32), original, self._input_size, self.spec.dialect
+        )
         return Detections(
             np.multiply(boxes, [*original, *original], dtype=np.float32),  # fractions to pixels
             scores.astype(np.float32),
@@ -404,12 +408,12 @@ class Runner:
         check_color(color)
         return CallOptions(self.thresholds(conf, iou), self.class_ids(classes), color)
 
-    def _read_rgb(self, image: ImageLike, color: Color) -> HostImage | dlpack.GpuFrame:
+    def _read_rgb(self, image: ImageLike, color: Color) -> HostImage | GpuFrame:
         if isinstance(image, np.ndarray):
             pixels = cast(Pixels, read_image(image))
             return pixels[..., ::-1] if color == "bgr" else pixels
-        if dlpack.is_tensor(image) or isinstance(image, dlpack.GpuFrame):
-            return dlpack.read_rgb(image, color, self._resizing_gpu)
+        if is_tensor(image) or isinstance(image, GpuFrame):
+            return gpu_frames.read_rgb(image, color, self._resizing_gpu)
         return read_image(image, self.max_pixels)
 
     def _job(self, image: ImageLike, options: CallOptions) -> Job:
@@ -419,11 +423,11 @@ class Runner:
 
     def _detached_job(self, image: ImageLike, options: CallOptions) -> Job:
         """The image's job, whose pixels stay as they are when the caller reuses its buffer."""
-        if dlpack.is_tensor(image):
-            image = dlpack.snapshot(image)
+        if is_tensor(image):
+            image = gpu_frames.snapshot(image)
         job = self._job(image, options)
         if isinstance(image, np.ndarray) and np.may_share_memory(job.pixels, image):
-            return job._replace(pixels=dlpack.snapshot(job.pixels))
+            return job._replace(pixels=gpu_frames.snapshot(job.pixels))
         return job
 
     def _resize_now(self, image: ImageLike, options: CallOptions) -> MakeJob:
@@ -439,8 +443,8 @@ class Runner:
             if not 0 < stat_of(file).st_size <= LARGEST_COPIED_FILE:
                 return self._resize_now(file, options)
             image = with_content(file)
-        elif dlpack.is_tensor(image):
-            image = dlpack.snapshot(image)
+        elif is_tensor(image):
+            image = gpu_frames.snapshot(image)
         else:
             image = snapshot(image, self.max_pixels)
         return partial(self._job, image, options)

@@ -141,6 +141,3 @@ def to_toml(spec: Spec, untested: Collection[str] = ()) -> str:
         + ("  # untested: compare it with your code\n" if key in untested else "\n")
         for key, value in fields.items()
     )
-
-
-Conventions = DialectFile  # SHIM

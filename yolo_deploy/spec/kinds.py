@@ -19,7 +19,3 @@ class FileKind(Enum):
         """By suffix. Checkpoints have many suffixes, or none."""
         artifacts = {".onnx": FileKind.ONNX, ".engine": FileKind.ENGINE}
         return artifacts.get(path.suffix.lower(), FileKind.CHECKPOINT)
-from yolo_deploy.spec.tolerances import Limits as Limits  # SHIM
-from yolo_deploy.spec.tolerances import LIMITS as LIMITS  # SHIM
-from yolo_deploy.spec.tolerances import LOOSEST_LIMITS as LOOSEST_LIMITS  # SHIM
-from yolo_deploy.spec.tolerances import LOW_CONF as LOW_CONF  # SHIM

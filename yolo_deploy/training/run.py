@@ -13,7 +13,7 @@ from msgspec import structs
 from torch import nn
 
 from yolo_deploy.backends import driver
-from yolo_deploy.backends.base import Settings
+from yolo_deploy.backends.base import RunOptions
 from yolo_deploy.backends.pytorch import best_device, torch_device
 from yolo_deploy.datasets.sample import are_unnamed, class_names
 from yolo_deploy.errors import InputError, RuntimeFailure, option
@@ -21,10 +21,10 @@ from yolo_deploy.files import require_file, require_writable, staged
 from yolo_deploy.images.find import spread
 from yolo_deploy.images.read import read_picture
 from yolo_deploy.measure.accuracy import evaluate
-from yolo_deploy.measure.thresholds import best_conf
+from yolo_deploy.measure.evaluation import best_conf
 from yolo_deploy.networks import trained
 from yolo_deploy.networks.checkpoint import open_checkpoint
-from yolo_deploy.networks.trained import DIALECT, PAPER_BACKBONE, Blueprint
+from yolo_deploy.networks.trained import DIALECT, PAPER_BACKBONE, ModelConfig
 from yolo_deploy.spec.names import read_names
 from yolo_deploy.spec.spec import Size, Spec
 from yolo_deploy.training.finetune import start_empty, start_from
@@ -60,7 +60,7 @@ class Run:
         self.watched = data.validation or spread(data.training, WATCHED_IMAGES)
         self.blueprint = _blueprint(data, options)
         self.settings = _hyperparameters(options, self.blueprint)
-        self.device = torch_device(Settings(options.device or _default_device(), "fp32"))
+        self.device = torch_device(RunOptions(options.device or _default_device(), "fp32"))
         self.identity = self._identify()
         self.best: Epoch | None = None
         self.stored = False  # whether this run has written `output`
@@ -193,22 +193,22 @@ def _default_device() -> str:
 
 def _unfinished_run(path: Path) -> str | None:
     try:
-        blueprint = trained.read_blueprint(path)
+        blueprint = trained.read_model_config(path)
     except InputError:  # whatever it is, it is not ours to replace
         return None
     return blueprint.unfinished_run if blueprint else None
 
 
-def _read_start(path: Path) -> Blueprint:
+def _read_start(path: Path) -> ModelConfig:
     require_file(path)
-    if not (blueprint := trained.read_blueprint(path)):
+    if not (blueprint := trained.read_model_config(path)):
         raise InputError(
             f"{option('weights')} takes a checkpoint that `train` wrote, and {path} is not one"
         )
     return blueprint
 
 
-def _blueprint(data: TrainingData, options: TrainOptions) -> Blueprint:
+def _blueprint(data: TrainingData, options: TrainOptions) -> ModelConfig:
     if options.start:
         start = _read_start(options.start)
         backbone, usual = start.backbone, start.spec
@@ -229,10 +229,10 @@ def _blueprint(data: TrainingData, options: TrainOptions) -> Blueprint:
         grid=options.grid or grid,
         size=Size(side, side),
     )
-    return Blueprint(backbone=backbone, spec=spec)
+    return ModelConfig(backbone=backbone, spec=spec)
 
 
-def _hyperparameters(options: TrainOptions, blueprint: Blueprint) -> Hyperparameters:
+def _hyperparameters(options: TrainOptions, blueprint: ModelConfig) -> Hyperparameters:
     return Hyperparameters(
         epochs=options.epochs,
         batch=options.batch,

@@ -13,11 +13,11 @@ from torchvision.transforms.v2.functional import normalize
 
 from yolo_deploy.datasets import Sample
 from yolo_deploy.errors import InputError
+from yolo_deploy.images.preprocess import resize
 from yolo_deploy.images.read import read_picture
-from yolo_deploy.images.resize import resize
-from yolo_deploy.measure.accuracy import EVAL_CONF
 from yolo_deploy.spec import reference
 from yolo_deploy.spec.spec import Spec
+from yolo_deploy.spec.tolerances import LOW_CONF
 from yolo_deploy.training.data import Examples
 from yolo_deploy.training.finetune import parameter_groups
 from yolo_deploy.training.loss import yolo_loss
@@ -105,7 +105,7 @@ class Trainer:
         picture, dialect = read_picture(sample.image), self.spec.dialect
         pixels = torch.tensor(resize(picture, self.spec.size, dialect.resize), device=self.device)
         output = self.network.eval()(self._normalise(pixels[None])).cpu().numpy()
-        return reference.detect(output, self.spec, EVAL_CONF, dialect.iou).in_pixels(picture.size)
+        return reference.detect(output, self.spec, LOW_CONF, dialect.iou).in_pixels(picture.size)
 
     def _normalise(self, images: Tensor) -> Tensor:
         """uint8 `[N, H, W, 3]` to the network's input."""

@@ -8,7 +8,7 @@ from typing import Self
 import numpy as np
 
 from yolo_deploy.errors import InputError
-from yolo_deploy.images.views import Pixels
+from yolo_deploy.images.read import Pixels
 from yolo_deploy.runner.runner import Runner
 from yolo_deploy.spec.reference import Floats
 from yolo_deploy.spec.spec import Size

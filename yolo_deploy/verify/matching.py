@@ -17,7 +17,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from yolo_deploy.images.preprocess import from_frame
+from yolo_deploy.images.preprocess import from_network_input
 from yolo_deploy.spec import reference
 from yolo_deploy.spec.metadata import Metadata
 from yolo_deploy.spec.reference import Floats, Found, Ints, overlap
@@ -168,7 +168,9 @@ class Offered:
         self.spec = spec
         self.grid = reference.decode(output, spec)
         # [cells, B, 4], clipped, in fractions of the image
-        self.boxes = from_frame(self.grid.boxes.clip(0, 1), image_size, spec.size, spec.dialect)
+        self.boxes = from_network_input(
+            self.grid.boxes.clip(0, 1), image_size, spec.size, spec.dialect
+        )
         by_class = self.grid.classes
         if spec.dialect.score == "conf":
             by_class = np.ones_like(by_class)

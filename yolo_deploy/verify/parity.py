@@ -9,10 +9,9 @@ from typing import NamedTuple
 import numpy as np
 
 from yolo_deploy.errors import InputError, counted, option
-from yolo_deploy.images.preprocess import to_frame
-from yolo_deploy.images.read import ImageLike, read_picture
-from yolo_deploy.images.textures import extreme_frames, textured
-from yolo_deploy.images.views import Pixels
+from yolo_deploy.images.preprocess import to_network_input
+from yolo_deploy.images.read import ImageLike, Pixels, read_picture
+from yolo_deploy.images.textures import extreme_images, textured
 from yolo_deploy.runner.runner import Runner
 from yolo_deploy.spec import reference
 from yolo_deploy.spec.metadata import DEFAULT_CONF, DEFAULT_MAX_DET, Parity
@@ -183,7 +182,7 @@ class _Check:
         the second, so that what a fast resize changes is counted.
         """
         picture, metadata = read_picture(image), self.runner.metadata
-        exact = self.prepare(to_frame(picture, metadata.input_size, metadata.spec.dialect))
+        exact = self.prepare(to_network_input(picture, metadata.input_size, metadata.spec.dialect))
         if metadata.source_size or picture.size == metadata.input_size:
             return exact, exact
         frame = np.asarray(self.runner.prepare(picture).pixels)  # a GPU takes it at its own size
@@ -196,7 +195,7 @@ class _Check:
         spec, pixels = self.runner.spec, frame
         if self.graph_resize:
             pixels = self.graph_resize(frame)
-            exact = to_frame(frame, spec.size, spec.dialect)
+            exact = to_network_input(frame, spec.size, spec.dialect)
             self._hold_to_one_grey_level("the graph's resize", pixels, exact)
         taken = pixels if self.baseline.size == spec.size else frame
         return _Probe(frame, self.baseline.finite_output(taken))
@@ -231,7 +230,7 @@ class _Check:
                 raise self.failure("an image's result is not what it is alone", len(members))
 
     def run_extremes(self) -> None:
-        for frame in extreme_frames(self.runner.metadata.input_size):
+        for frame in extreme_images(self.runner.metadata.input_size):
             if self.runner.infer([frame], self.thresholds).counts[0, 0] < 0:
                 self.prepare(frame)  # which blames the baseline, if its own output is no better
                 raise self.failure("the network overflows on a frame of extreme colours")
@@ -346,7 +345,3 @@ def _batch_sizes(largest: int) -> list[int]:
     """Every small size, then each power of two, and the largest: the time grows in step with it."""
     powers = (2**power for power in range(1, largest.bit_length()))
     return sorted({*range(2, min(largest, EVERY_BATCH_UP_TO) + 1), *powers, largest} - {1})
-
-
-from yolo_deploy.spec.tolerances import LEAST_IMAGES as LEAST_IMAGES  # SHIM
-from yolo_deploy.spec.tolerances import MISSES as MISSES  # SHIM

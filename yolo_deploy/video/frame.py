@@ -4,7 +4,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from yolo_deploy.images.views import Pixels
+from yolo_deploy.images.read import Pixels
 
 
 class Frame(np.ndarray[Any, np.dtype[np.uint8]]):
@@ -41,6 +41,3 @@ class Frame(np.ndarray[Any, np.dtype[np.uint8]]):
     def __array_wrap__(self, result: Any, *_: Any, **__: Any) -> Any:
         """Arithmetic gives plain arrays and numbers."""
         return np.asarray(result)[()]
-
-
-Footage = Any  # SHIM-BY-HAND: delete this together with video/inherited.py

@@ -4,21 +4,16 @@ PyAV's log is off by default, and its settings belong to the whole process. So t
 only while some thread is inside `logged_errors`, and the application still gets what it asked for.
 """
 
-import os
-import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 
 import av.logging
 
-_lock = threading.RLock()
+from yolo_deploy import fork
+
+_lock = fork.lock_per_process()
 _listeners = 0
 _settings = ExitStack()
-
-if hasattr(os, "register_at_fork"):  # a child must not inherit a lock that another thread holds
-    os.register_at_fork(
-        before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release
-    )
 
 
 @contextmanager
@@ -42,7 +37,7 @@ def logged_errors() -> Iterator[list[tuple[str, str]]]:
 def _listening() -> Iterator[None]:
     """The first thread to enter changes the settings, and the last to leave restores them."""
     global _listeners
-    with _lock:
+    with _lock():
         if not _listeners:
             # PANIC is as quiet as None. Going back to None would make PyAV print a traceback
             # whenever a decoder's thread is just about to log.
@@ -55,7 +50,7 @@ def _listening() -> Iterator[None]:
     try:
         yield
     finally:
-        with _lock:
+        with _lock():
             _listeners -= 1
             if not _listeners:
                 _settings.close()

@@ -6,20 +6,20 @@ This module needs no PyAV. It imports the modules that do only when a video is o
 import os
 import re
 from collections.abc import Generator
-from contextlib import suppress
+from contextlib import closing, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 import numpy as np
 
+from yolo_deploy import fork
 from yolo_deploy.errors import InputError
 from yolo_deploy.extras import require
 from yolo_deploy.files import StrPath
-from yolo_deploy.images.files import check_max_pixels, is_animated, open_image
-from yolo_deploy.images.read import SUFFIXES, read_picture
+from yolo_deploy.images.file_formats import is_animated, open_image
+from yolo_deploy.images.read import SUFFIXES, check_max_pixels, read_picture
 from yolo_deploy.images.urls import refuse_url, scheme_of
 from yolo_deploy.video.frame import Frame
-from yolo_deploy.video.inherited import frames_for_this_process
 
 if TYPE_CHECKING:
     from yolo_deploy.video.read import Video
@@ -31,6 +31,7 @@ VIDEO_SUFFIXES = {
     ".hevc",
 }  # fmt: skip
 ANIMATION_SUFFIXES = {".gif", ".png", ".apng", ".webp", ".avif"}
+FORKED = "a source cannot be read across a fork; open it in the child"
 STILL_IMAGE_SECONDS = 0.1  # browsers show a frame that states no duration for this long
 
 
@@ -58,7 +59,7 @@ def frames(source: StrPath | int, *, max_pixels: int | None = None) -> Generator
         pixels = np.array(read_picture(source, max_pixels=max_pixels))
         yield Frame.of(pixels, number=0, time=0.0, duration=STILL_IMAGE_SECONDS, live=False)
     else:
-        yield from frames_for_this_process(open_video(source, max_pixels))
+        yield from fork.in_this_process(_read_and_close(open_video(source, max_pixels)), FORKED)
 
 
 def open_video(source: StrPath | int, max_pixels: int | None = None) -> "Video":
@@ -86,6 +87,11 @@ def is_animation(path: Path) -> bool:
         with suppress(InputError, OSError), path.open("rb") as file:
             return is_animated(open_image(file))
     return False
+
+
+def _read_and_close(video: "Video") -> Generator[Frame, None, None]:
+    with closing(video):
+        yield from video.frames()
 
 
 def _is_still_image(source: StrPath) -> bool:

@@ -16,8 +16,7 @@ from av.stream import Disposition
 
 from yolo_deploy.errors import InputError, counted
 from yolo_deploy.files import require_file
-from yolo_deploy.images.files import check_size
-from yolo_deploy.images.read import naming
+from yolo_deploy.images.read import check_size, naming
 from yolo_deploy.video.frame import Frame
 from yolo_deploy.video.log import logged_errors
 

@@ -12,7 +12,7 @@ from av.container import OutputContainer
 
 from yolo_deploy.errors import InputError
 from yolo_deploy.files import staged
-from yolo_deploy.images.views import Pixels
+from yolo_deploy.images.read import Pixels
 from yolo_deploy.video.frame import Frame
 from yolo_deploy.video.read import CONVERTER_THREADS, Video
 

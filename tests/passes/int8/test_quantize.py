@@ -13,7 +13,7 @@ from torch import nn
 import yolo_deploy
 from tests.graphs import output_of
 from tests.swatches import OPTIONS, Swatches, assert_scene, scene
-from yolo_deploy.export import writer
+from yolo_deploy.export import build as writer
 from yolo_deploy.extras import require
 from yolo_deploy.graph.builder import GraphBuilder, port
 from yolo_deploy.passes.int8 import quantize
@@ -32,11 +32,11 @@ def crops(photos, tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def bundled_int8(bundled_onnx, crops, tmp_path_factory):
-    from yolo_deploy.export.job import export
-    from yolo_deploy.export.source import open_source
+    from yolo_deploy.export import export_file
+    from yolo_deploy.export.options import ExportOptions
 
     path = tmp_path_factory.mktemp("int8") / "m.onnx"
-    export(open_source(bundled_onnx, {}), path, {"precision": "int8", "images": crops})
+    export_file(bundled_onnx, path, ExportOptions(precision="int8", images=crops))
     return path
 
 

@@ -15,10 +15,8 @@ import numpy as np
 from msgspec import structs
 
 from yolo_deploy.errors import InputError, counted, option
-from yolo_deploy.images.preprocess import to_frame
-from yolo_deploy.images.read import read_picture
-from yolo_deploy.images.resize import resample, resize
-from yolo_deploy.images.views import Pixels
+from yolo_deploy.images.preprocess import resample, resize, to_network_input
+from yolo_deploy.images.read import Pixels, read_picture
 from yolo_deploy.spec.dialects import choices
 from yolo_deploy.spec.metadata import Expected, Metadata
 from yolo_deploy.spec.reference import Floats
@@ -137,7 +135,7 @@ def _decode(network: Baseline, metadata: Metadata, photo: Photo) -> DecodedPhoto
             f"{photo.path} is {photo.size}, and the model takes only {metadata.source_size} "
             f"({option('source_size')}). Run your own code on photos of that size."
         )
-    frame = to_frame(read_picture(photo.path), network.size, metadata.spec.dialect)
+    frame = to_network_input(read_picture(photo.path), network.size, metadata.spec.dialect)
     return DecodedPhoto(photo, network.finite_output(frame), metadata.spec)
 
 
@@ -314,7 +312,7 @@ def _frame(decoded: DecodedPhoto, dialect: Dialect, *, swapped: bool) -> Pixels:
     # OpenCV need not be installed for a model that does not use it.
     foreign = dialect.resize == "opencv" != decoded.spec.dialect.resize
     pixels = np.asarray(read_picture(decoded.photo.path))
-    frame = to_frame(pixels, decoded.spec.size, dialect, resample if foreign else resize)
+    frame = to_network_input(pixels, decoded.spec.size, dialect, resample if foreign else resize)
     return np.ascontiguousarray(frame[..., ::-1]) if swapped else frame
 
 

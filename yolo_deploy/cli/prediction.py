@@ -1,1 +1,0 @@
-from yolo_deploy.cli.predict import Predictor as Prediction  # SHIM

@@ -1,1 +1,0 @@
-from yolo_deploy.export.trace import quiet as quiet  # SHIM

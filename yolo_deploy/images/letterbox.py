@@ -1,1 +1,0 @@
-from yolo_deploy.images.preprocess import place as place  # SHIM

@@ -1,1 +1,0 @@
-from yolo_deploy.passes.layers import Array as Array  # SHIM

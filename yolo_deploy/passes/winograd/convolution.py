@@ -1,1 +1,0 @@
-from yolo_deploy.passes.winograd import Tiling as Tiling  # SHIM

@@ -1,1 +1,0 @@
-from yolo_deploy.backends.table import runs as runs  # SHIM

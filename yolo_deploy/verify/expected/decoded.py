@@ -1,1 +1,0 @@
-from yolo_deploy.verify.comparison import DecodedPhoto as Decoded  # SHIM

@@ -1,9 +1,0 @@
-from yolo_deploy.verify.matching import SCORE_WEIGHT as SCORE_WEIGHT  # SHIM
-from yolo_deploy.verify.matching import Noise as Noise  # SHIM
-from yolo_deploy.verify.matching import ListRules as Rules  # SHIM
-from yolo_deploy.verify.matching import Places as Sources  # SHIM
-from yolo_deploy.verify.matching import ListCounts as Lists  # SHIM
-from yolo_deploy.verify.matching import Offered as Offered  # SHIM
-from yolo_deploy.verify.matching import selection_fault as selection_fault  # SHIM
-from yolo_deploy.verify.matching import same_rows as same_rows  # SHIM
-from yolo_deploy.spec.tolerances import ROUNDING as ROUNDING  # SHIM
