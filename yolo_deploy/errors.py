@@ -43,8 +43,12 @@ def option(name: str, value: object = None) -> str:
     """An option as the caller writes it: `max_det=3` in Python, and `--max-det 3` in a command."""
     if not _on_command_line:
         return f"`{name}`" if value is None else f"`{name}={value!r}`"
-    flag = "--" + name.replace("_", "-")
-    return flag if value is None else f"{flag} {value}"
+    return flag_name(name) if value is None else f"{flag_name(name)} {value}"
+
+
+def flag_name(name: str) -> str:
+    """An option's flag. `model_args` is `--model-arg`, since each use sets one argument."""
+    return "--model-arg" if name == "model_args" else "--" + name.replace("_", "-")
 
 
 @contextmanager

@@ -8,12 +8,12 @@ import json
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import Annotated, Any, get_args
+from typing import Annotated, Any, cast, get_args
 
 from typer import Option
 
 from yolo_deploy.backends.table import RUNTIMES
-from yolo_deploy.errors import InputError
+from yolo_deploy.errors import InputError, flag_name
 from yolo_deploy.spec.flags import Options
 from yolo_deploy.spec.options import CheckpointOptions
 from yolo_deploy.spec.tolerances import LIMITS
@@ -59,7 +59,9 @@ def takes_options(command: Command) -> Command:
     parameters = list(inspect.signature(command).parameters.values())
     (struct,) = (each for each in parameters if dataclasses.is_dataclass(each.annotation))
     kind: type[Options] = struct.annotation
-    added = [_parameter(field) for field in dataclasses.fields(kind)]
+    added = [
+        _parameter(field.name, field.type, field.default) for field in dataclasses.fields(kind)
+    ]
     return _gathering(command, struct.name, kind, added)
 
 
@@ -67,20 +69,21 @@ def takes_checkpoint(command: Command) -> Command:
     """Give a command the flags that describe a checkpoint, as its `CheckpointOptions` parameter."""
     parameters = inspect.signature(command).parameters.values()
     (name,) = (each.name for each in parameters if each.annotation is CheckpointOptions)
-    added = list(inspect.signature(_checkpoint_options).parameters.values())
+    added = [_parameter(*each) for each in CheckpointOptions.__annotations__.items()]
     return _gathering(command, name, _checkpoint_options, added)
 
 
-def _parameter(field: dataclasses.Field[Any]) -> inspect.Parameter:
-    """The parameter from which Typer makes a field's flag."""
-    kind, flag = get_args(field.type)
-    # A switch that is off by default needs no --no-NAME.
-    names = ["--" + field.name.replace("_", "-")] if field.default is False else []
+def _parameter(name: str, declared: object, default: object = None) -> inspect.Parameter:
+    """The parameter from which Typer makes the flag of an option that is declared with a `Flag`."""
+    kind, flag = get_args(declared)
+    # A switch that is on or undecided by default keeps Typer's pair of --NAME and --no-NAME.
+    is_pair = bool in (kind, *get_args(kind)) and default is not False
+    names = [] if is_pair else [flag_name(name)]
     option = Option(*names, help=flag.help, metavar=flag.metavar, min=flag.least)
     return inspect.Parameter(
-        field.name,
+        name,
         inspect.Parameter.POSITIONAL_OR_KEYWORD,
-        default=field.default,
+        default=default,
         annotation=Annotated[flag.parsed_as or kind, option],
     )
 
@@ -102,50 +105,10 @@ def _gathering(
     return wrapper
 
 
-def _checkpoint_options(
-    model: Annotated[
-        str | None,
-        Option(
-            "--model",
-            metavar="FILE.py:NAME",
-            help="The class or function that builds the network; or package.module:NAME.",
-        ),
-    ] = None,
-    model_arg: Annotated[
-        list[str] | None, Option(metavar="KEY=VALUE", help="An argument for --model; repeatable.")
-    ] = None,
-    output_layer: Annotated[
-        list[str] | None,
-        Option(
-            metavar="NAME",
-            help="Take this submodule's output in place of what `forward` returns. "
-            "Several are joined in order.",
-        ),
-    ] = None,
-    weights_key: Annotated[
-        str | None, Option(metavar="KEY", help="Which weights to use, if the file has several.")
-    ] = None,
-    dialect: Annotated[
-        str | None, Option(metavar="NAME|FILE.toml", help="How to feed and decode the network.")
-    ] = None,
-    names: Annotated[
-        str | None, Option(metavar="voc|FILE", help="Class names: one a line, JSON or YAML.")
-    ] = None,
-    imgsz: Annotated[
-        str | None, Option(metavar="N|WxH", help="The input size that the network was trained at.")
-    ] = None,
-    cfg: Annotated[Path | None, Option(help="The .cfg of Darknet weights.")] = None,
-) -> CheckpointOptions:
-    return CheckpointOptions(
-        model=model,
-        model_args=_model_arguments(model_arg or []) or None,
-        output_layer=output_layer or None,
-        weights_key=weights_key,
-        dialect=dialect,
-        names=names,
-        imgsz=imgsz,
-        cfg=cfg,
-    )
+def _checkpoint_options(**given: Any) -> CheckpointOptions:
+    given["model_args"] = _model_arguments(given["model_args"] or []) or None
+    given["output_layer"] = given["output_layer"] or None
+    return cast(CheckpointOptions, given)
 
 
 def split_commas(values: Sequence[str] | None) -> list[str]:

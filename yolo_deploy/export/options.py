@@ -14,7 +14,7 @@ from yolo_deploy.files import StrPath, require_writable
 from yolo_deploy.spec.flags import Flag, Options
 from yolo_deploy.spec.kinds import FileKind, Precision
 from yolo_deploy.spec.metadata import DEFAULT_CONF, DEFAULT_MAX_BATCH, DEFAULT_MAX_DET, Builder
-from yolo_deploy.spec.options import ImageSize
+from yolo_deploy.spec.options import ImageSize, parse_size
 from yolo_deploy.spec.spec import Size
 from yolo_deploy.spec.tolerances import LIMITS
 
@@ -91,12 +91,7 @@ class BuildOptions(CheckOptions):
 
     def frame_size(self) -> Size | None:
         """`source_size` as a `Size`. It takes the forms that `imgsz` takes."""
-        if (size := self.source_size) is None:
-            return None
-        try:
-            return Size.parse("x".join(map(str, size)) if isinstance(size, tuple | list) else size)
-        except InputError as error:
-            raise InputError(f"{option('source_size')}: {error}") from error
+        return parse_size("source_size", self.source_size)
 
     def keep_patterns(self) -> Sequence[str]:
         """`keep_fp32` as a list, since Python callers may give a single pattern."""

@@ -10,7 +10,7 @@ import numpy as np
 
 from yolo_deploy.datasets import Sample
 from yolo_deploy.datasets.sample import are_unnamed
-from yolo_deploy.errors import InputError, listed
+from yolo_deploy.errors import InputError, listed, option
 from yolo_deploy.measure.accuracy import Accuracy, Curve, score
 from yolo_deploy.measure.models import is_reference, load_among
 from yolo_deploy.runner.runner import Runner
@@ -124,7 +124,8 @@ def require_map(evaluations: Sequence[Evaluation], least: float) -> None:
     """Raise `InputError` if a model's 11-point mAP is below `least`."""
     for evaluation in evaluations:
         if (reached := evaluation.accuracy.map_11point) < least:
-            raise InputError(f"{evaluation.title} has mAP {reached:.4f}, below --min-map {least}")
+            limit = option("min_map", least)
+            raise InputError(f"{evaluation.title} has mAP {reached:.4f}, below {limit}")
 
 
 def _evaluate(

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from yolo_deploy.errors import InputError
+from yolo_deploy.errors import InputError, option
 from yolo_deploy.extras import require
 from yolo_deploy.files import require_writable, staged
 from yolo_deploy.measure.accuracy import Accuracy
@@ -16,7 +16,7 @@ FORMATS = (".png", ".svg", ".pdf")
 def check_plot(path: Path) -> None:
     """Fail before the measurement, not after it."""
     if path.suffix.lower() not in FORMATS:
-        raise InputError(f"--plot takes a file that ends in {', '.join(FORMATS)}")
+        raise InputError(f"{option('plot')} takes a file that ends in {', '.join(FORMATS)}")
     require("matplotlib.figure")
     require_writable(path)
 

@@ -22,7 +22,7 @@ from yolo_deploy.spec import reference
 from yolo_deploy.spec.dialects import DialectFile, read_dialect
 from yolo_deploy.spec.fitting import infer_grid_shape
 from yolo_deploy.spec.names import default_names
-from yolo_deploy.spec.options import CheckpointOptions, given_size, model_args_option
+from yolo_deploy.spec.options import CheckpointOptions, given_size
 from yolo_deploy.spec.spec import Dialect, Size, Spec
 
 log = logging.getLogger(__name__)
@@ -101,7 +101,7 @@ def _open(
             )
         with build_user_module(model, options.get("model_args") or {}) as built:
             module = _unwrapped(built).float().cpu()
-            load_weights(module, saved, f"Check {option('model')} and {model_args_option()}.")
+            load_weights(module, saved, f"Check {option('model')} and {option('model_args')}.")
             return probe_network(module, path.name, options, known)
     if config:
         module = config.build()
@@ -114,7 +114,7 @@ def _open(
 def _check_options(path: Path, options: CheckpointOptions) -> None:
     """Refuse options that do not go with each other or with the file."""
     if options.get("model_args") and not options.get("model"):
-        raise InputError(f"{model_args_option()} goes with {option('model')}")
+        raise InputError(f"{option('model_args')} goes with {option('model')}")
     if options.get("output_layer") and not options.get("model"):
         raise InputError(f"{option('output_layer')} goes with {option('model')}")
     for name in ("model", "weights_key"):

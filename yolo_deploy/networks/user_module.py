@@ -24,7 +24,6 @@ from torch import nn
 
 from yolo_deploy.errors import InputError, listed, option
 from yolo_deploy.files import require_file
-from yolo_deploy.spec.options import model_args_option
 
 # PyTorch and its neighbours import these at any moment, so a project's folder never replaces one.
 RESERVED_NAMES = sys.stdlib_module_names | {
@@ -157,7 +156,7 @@ def _build(
         raise
     except (Exception, SystemExit) as error:
         raise InputError(
-            f"calling {name} failed ({model_args_option()} sets its arguments): "
+            f"calling {name} failed ({option('model_args')} sets its arguments): "
             + describe_error(error)
         ) from error
     if not isinstance(module, nn.Module):

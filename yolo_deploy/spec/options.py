@@ -2,10 +2,11 @@
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import TypedDict
+from typing import Annotated, TypedDict
 
 from yolo_deploy.errors import InputError, option
 from yolo_deploy.files import StrPath
+from yolo_deploy.spec.flags import Flag
 from yolo_deploy.spec.names import Names
 from yolo_deploy.spec.spec import Size
 
@@ -15,29 +16,53 @@ ImageSize = int | str | tuple[int, int]  # 448, "640x480", or (width, height)
 
 
 class CheckpointOptions(TypedDict, total=False):
-    """docs/checkpoints.md describes each option, under the name of its flag."""
+    """Each key is a keyword of `load` and a flag. docs/checkpoints.md describes them."""
 
-    model: str | None  # FILE.py:NAME or package.module:NAME
-    model_args: Mapping[str, object] | None
-    output_layer: str | Sequence[str] | None
-    weights_key: str | None
-    dialect: StrPath | None
-    names: Names | None
-    imgsz: ImageSize | None
-    cfg: StrPath | None
+    model: Annotated[
+        str | None,
+        Flag(
+            "The class or function that builds the network; or package.module:NAME.", "FILE.py:NAME"
+        ),
+    ]
+    model_args: Annotated[
+        Mapping[str, object] | None,
+        Flag("An argument for --model; repeatable.", "KEY=VALUE", parsed_as=list[str]),
+    ]
+    output_layer: Annotated[
+        str | Sequence[str] | None,
+        Flag(
+            "Take this submodule's output in place of what `forward` returns. "
+            "Several are joined in order.",
+            "NAME",
+            parsed_as=list[str],
+        ),
+    ]
+    weights_key: Annotated[
+        str | None, Flag("Which weights to use, if the file has several.", "KEY")
+    ]
+    dialect: Annotated[
+        StrPath | None, Flag("How to feed and decode the network.", "NAME|FILE.toml", parsed_as=str)
+    ]
+    names: Annotated[
+        Names | None, Flag("Class names: one a line, JSON or YAML.", "voc|FILE", parsed_as=str)
+    ]
+    imgsz: Annotated[
+        ImageSize | None,
+        Flag("The input size that the network was trained at.", "N|WxH", parsed_as=str),
+    ]
+    cfg: Annotated[StrPath | None, Flag("The .cfg of Darknet weights.", parsed_as=Path)]
+
+
+def parse_size(name: str, value: ImageSize | None) -> Size | None:
+    """The value of a size option as a `Size`. Raises `InputError` for a malformed one."""
+    if value is None:
+        return None
+    try:
+        return Size.parse("x".join(map(str, value)) if isinstance(value, tuple | list) else value)
+    except InputError as error:
+        raise InputError(f"{option(name)}: {error}") from error
 
 
 def given_size(options: CheckpointOptions) -> Size | None:
-    """The input size that the options state, if any. Raises `InputError` for a malformed one."""
-    imgsz = options.get("imgsz")
-    if imgsz is None:
-        return None
-    try:
-        return Size.parse("x".join(map(str, imgsz)) if isinstance(imgsz, tuple | list) else imgsz)
-    except InputError as error:
-        raise InputError(f"{option('imgsz')}: {error}") from error
-
-
-def model_args_option() -> str:
-    """`model_args` for a message. Its flag is `--model-arg`, since each use sets one argument."""
-    return option("model_args").replace("--model-args", "--model-arg")
+    """The input size that the options state, if any."""
+    return parse_size("imgsz", options.get("imgsz"))

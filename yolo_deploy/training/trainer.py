@@ -12,7 +12,7 @@ from torch.utils.data import DataLoader
 from torchvision.transforms.v2.functional import normalize
 
 from yolo_deploy.datasets import Sample
-from yolo_deploy.errors import InputError
+from yolo_deploy.errors import InputError, option
 from yolo_deploy.images.preprocess import resize
 from yolo_deploy.images.read import read_picture
 from yolo_deploy.spec import reference
@@ -79,7 +79,7 @@ class Trainer:
             on_step(step + 1, steps)
         loss = float(torch.stack(losses).mean())
         if not math.isfinite(loss):
-            raise InputError(f"the loss was not finite in epoch {number}; lower --lr")
+            raise InputError(f"the loss was not finite in epoch {number}; lower {option('lr')}")
         return loss
 
     def _step(self, images: Tensor, target: Tensor) -> Tensor:

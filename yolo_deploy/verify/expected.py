@@ -34,7 +34,7 @@ from yolo_deploy.verify.matching import ListCounts
 
 EXACT_ENOUGH = ("fp32", "fp16")  # the noise of a lower precision would hide a wrong dialect
 CLEARLY_LARGER = 1.1  # times the network's input, in a side or in the ratio of the sides
-MOST_PHOTOS = 12  # that each other way of feeding the network runs on
+MOST_PHOTOS = 12  # that each other preprocessing is tried on
 PAD_VALUES = [(0,) * 3, (114,) * 3, (128,) * 3, (255,) * 3]
 
 
@@ -54,8 +54,9 @@ def check_expected(network: Baseline, metadata: Metadata, expected: ExpectedFile
     """
     if network.precision not in EXACT_ENOUGH:
         raise InputError(
-            f"--expect cannot be judged on {network.name} in {network.precision}, whose own noise "
-            "would hide a wrong dialect. Add --against with the checkpoint or the FP32 file."
+            f"{option('expect')} cannot be judged on {network.name} in {network.precision}, whose "
+            f"own noise would hide a wrong dialect. Add {option('against')} with the checkpoint or "
+            "the FP32 file."
         )
     spec = metadata.spec
     _check_classes(expected, spec.names)

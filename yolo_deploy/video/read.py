@@ -16,7 +16,7 @@ from av.stream import Disposition
 
 from yolo_deploy.errors import InputError, counted
 from yolo_deploy.files import require_file
-from yolo_deploy.images.read import check_size, naming
+from yolo_deploy.images.read import Orientation, check_size, naming
 from yolo_deploy.video.frame import Frame
 from yolo_deploy.video.log import logged_errors
 
@@ -305,7 +305,7 @@ class Decoder:
         if self.latest:
             orientation, earliest = self.latest.orientation, self.latest.time + SHORTEST_FRAME
         else:
-            orientation, earliest = Orientation.of(picture), self._start
+            orientation, earliest = _orientation_of(picture), self._start
             if orientation.transpose:
                 self.pixel_aspect = 1 / self.pixel_aspect
         shown, clock_jumped = self._time_of(picture)
@@ -350,7 +350,7 @@ class Decoded(NamedTuple):
     """A picture that is not yet RGB. A live source drops most pictures without converting them."""
 
     picture: av.VideoFrame
-    orientation: "Orientation"
+    orientation: Orientation
     time: float
     duration: float
     clock_jumped: bool
@@ -367,19 +367,11 @@ class Decoded(NamedTuple):
         return Frame.of(np.ascontiguousarray(pixels), number, self.time, self.duration, live)
 
 
-class Orientation(NamedTuple):
-    """The steps that make a stored picture upright, in this order."""
-
-    transpose: bool
-    flip_rows: bool
-    flip_columns: bool
-
-    @classmethod
-    def of(cls, picture: av.VideoFrame) -> "Orientation":
-        """Read the display matrix, with which phones turn and mirror their clips."""
-        matrix = picture.side_data.get("DISPLAYMATRIX")
-        if matrix is None:
-            return cls(False, False, False)
-        # A stored pixel (x, y) is shown at (a x + c y, b x + d y).
-        (a, b), (c, d) = np.frombuffer(bytes(matrix), np.int32).reshape(3, 3)[:2, :2].tolist()
-        return cls(True, b < 0, c < 0) if abs(b) > abs(a) else cls(False, d < 0, a < 0)
+def _orientation_of(picture: av.VideoFrame) -> Orientation:
+    """Read the display matrix, with which phones turn and mirror their clips."""
+    matrix = picture.side_data.get("DISPLAYMATRIX")
+    if matrix is None:
+        return Orientation(False, False, False)
+    # A stored pixel (x, y) is shown at (a x + c y, b x + d y).
+    (a, b), (c, d) = np.frombuffer(bytes(matrix), np.int32).reshape(3, 3)[:2, :2].tolist()
+    return Orientation(True, b < 0, c < 0) if abs(b) > abs(a) else Orientation(False, d < 0, a < 0)
