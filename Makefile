@@ -18,12 +18,13 @@ DEMO := $(DEMO_ENV)/bin/yolo-deploy
 PHOTO = $$($(DEMO_ENV)/bin/python -c "import skimage; print(skimage.data_dir)")/astronaut.png
 CHECKPOINT := yolo_deploy/bundled/*.safetensors
 
-# Those that take seconds, and between them touch every dependency.
-QUICK_TESTS := tests/spec tests/images tests/video tests/datasets tests/graph tests/test_files.py \
+# Between them, these tests touch every dependency.
+LOWEST_TESTS := tests/spec tests/images tests/video tests/datasets tests/graph tests/test_files.py \
 	tests/cli/test_predict*.py tests/cli/test_saving.py \
-	tests/runner/test_stream.py tests/passes/test_winograd.py tests/export/tuning
+	tests/runner/test_stream.py tests/passes/test_winograd*.py tests/passes/test_onnx_file.py \
+	tests/export/test_tuning*.py tests/networks/test_weights.py
 
-.PHONY: demo test lint test-scale test-install test-node test-lowest gpu-check
+.PHONY: demo test test-quick lint test-scale test-install test-node test-lowest gpu-check
 
 # The engine is timed if it could be run. PyPI's PyTorch is not built for every Jetson's GPU.
 demo: $(DEMO_ENV)/installed
@@ -38,6 +39,9 @@ demo: $(DEMO_ENV)/installed
 
 test: .venv/installed
 	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile
+
+test-quick: .venv/installed
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile -m "not slow"
 
 lint: .venv/installed
 	$(BIN)/ruff check .
@@ -58,9 +62,9 @@ test-node: .venv/installed
 	cd runtimes/node && npm install --silent
 	$(BIN)/pytest tests/recipes/test_node.py
 
-# The quick tests, on the oldest releases that pyproject.toml allows.
+# On the oldest releases that pyproject.toml allows.
 test-lowest: .venv-lowest/installed
-	OMP_NUM_THREADS=1 .venv-lowest/bin/pytest --numprocesses 2 --dist loadfile $(QUICK_TESTS) \
+	OMP_NUM_THREADS=1 .venv-lowest/bin/pytest --numprocesses 2 --dist loadfile $(LOWEST_TESTS) \
 		-k "not compiles"
 
 # Uses the Python at hand, with whichever GPU runtimes it has, and installs nothing.

@@ -14,6 +14,8 @@ from tests.runner.blocking_backend import MODEL
 from tests.swatches import assert_scene, lit_cells, scene
 from yolo_deploy import YoloDeployError, fork
 
+pytestmark = pytest.mark.slow
+
 IMAGE = scene(2)
 
 

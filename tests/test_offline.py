@@ -17,7 +17,10 @@ import sys
 import pytest
 
 SOCKET_CALL = {"x86_64": 41, "aarch64": 198}.get(platform.machine())
-pytestmark = pytest.mark.skipif(sys.platform != "linux" or not SOCKET_CALL, reason="needs seccomp")
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.skipif(sys.platform != "linux" or not SOCKET_CALL, reason="needs seccomp"),
+]
 
 LOAD, IF_EQUAL, RETURN = 0x20, 0x15, 0x06
 KILL, FAIL, ALLOW = 0x8000_0000, 0x0005_0000, 0x7FFF_0000

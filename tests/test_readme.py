@@ -4,8 +4,12 @@ import re
 import shlex
 import shutil
 
+import pytest
+
 import yolo_deploy
 from tests.helpers import ROOT
+
+pytestmark = pytest.mark.slow
 
 
 def test_the_readmes_commands_and_python(cli, standin, photos, tmp_path, monkeypatch, capsys):

@@ -10,6 +10,8 @@ import yolo_deploy
 from yolo_deploy.backends.folding import fold_batch_norms
 from yolo_deploy.networks import trained
 
+pytestmark = pytest.mark.slow
+
 SHAPE = (3, 4, 8, 8)
 
 

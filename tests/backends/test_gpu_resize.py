@@ -16,6 +16,8 @@ from yolo_deploy.backends.gpu_resize import compile_kernel, kernel_parameters, r
 from yolo_deploy.images.preprocess import to_network_input
 from yolo_deploy.spec.spec import Dialect, Size
 
+pytestmark = pytest.mark.slow
+
 SIZES = st.builds(Size, st.integers(1, 120), st.integers(1, 120))
 PAGE = (ROOT / "docs/gpu.md").read_text("utf-8")
 NAMED = re.findall(r"\d+\.\d", re.search(r"CI compiles the kernel for SM(.*?)\.\s", PAGE, re.S)[1])

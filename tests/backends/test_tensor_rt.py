@@ -22,6 +22,8 @@ from yolo_deploy.export.engine import build_engine
 from yolo_deploy.runner.load import open_model
 from yolo_deploy.spec.artifacts import read_metadata, sidecar
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def engine(standin, swatch_onnx, tmp_path):

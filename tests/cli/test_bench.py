@@ -4,6 +4,8 @@ from PIL import Image
 
 from yolo_deploy.measure.footprint import Footprint
 
+pytestmark = pytest.mark.slow
+
 
 def test_bench_reports_a_consistent_sweep(cli, swatch_checkpoint, swatch_onnx, tmp_path):
     flags = "--batch", "1,12", "--callers", 1, "--callers", 2, "--seconds", 0, "--device", "cpu"

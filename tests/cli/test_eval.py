@@ -6,6 +6,8 @@ from PIL import Image
 
 from tests.helpers import annotation
 
+pytestmark = pytest.mark.slow
+
 
 def test_eval_compares_models_and_fails_below_min_map(
     cli, swatch_checkpoint, export_swatches, scenes, tmp_path

@@ -22,6 +22,8 @@ from tests.swatches import NAMES, lit_cells
 from yolo_deploy.video.open import open_video
 from yolo_deploy.video.write import write_video
 
+pytestmark = pytest.mark.slow
+
 MODEL = DATA / "format-1" / "swatches.onnx"
 UNEVEN = [0, 33, 70, 400, 410, 450, 1200, 1230, 1260, 1900, 1933]
 

@@ -21,6 +21,8 @@ from yolo_deploy.runner.doctor import gpu_names
 from yolo_deploy.spec.artifacts import read_metadata
 from yolo_deploy.verify.parity import ParityError
 
+pytestmark = pytest.mark.slow
+
 
 def contents(folder):
     return {path.name: path.read_bytes() for path in folder.iterdir()}

@@ -13,6 +13,8 @@ from yolo_deploy.backends.tensor_rt import library
 from yolo_deploy.export import to_engine, to_onnx
 from yolo_deploy.export.engine import architectures
 
+pytestmark = pytest.mark.slow
+
 PAGE = (Path(__file__).parents[2] / "docs/gpu.md").read_text("utf-8")
 NAMED = re.findall(r"\d+\.\d", re.search(r"\| `--architecture [^|]*\|([^|]*)\|", PAGE)[1])
 

@@ -12,6 +12,8 @@ from yolo_deploy.export import optimize, to_engine
 from yolo_deploy.images import preprocess
 from yolo_deploy.spec.artifacts import read_metadata
 
+pytestmark = pytest.mark.slow
+
 FRAME = noise(333, 101)
 PHOTOS = [in_pillow(scene(seed), (333, 101)) | noise(333, 101, seed) // 16 for seed in range(8)]
 

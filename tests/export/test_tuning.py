@@ -24,6 +24,8 @@ from yolo_deploy.runner.doctor import gpu_names
 from yolo_deploy.runner.runner import Runner
 from yolo_deploy.spec.artifacts import read_metadata, sha256
 
+pytestmark = pytest.mark.slow
+
 
 def last_is_fastest(runners, images, batch):
     """The candidates are tried from the plainest, so the boldest that holds then wins."""

@@ -28,6 +28,8 @@ from yolo_deploy.spec.metadata import Metadata
 from yolo_deploy.spec.spec import VOC_NAMES, Dialect, Size, Spec
 from yolo_deploy.spec.tensors import OUTPUTS
 
+pytestmark = pytest.mark.slow
+
 ALL_ROWS = 3000
 SEEDS = st.integers(0, 2**32 - 1)
 

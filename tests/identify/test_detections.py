@@ -24,6 +24,8 @@ from yolo_deploy.spec.spec import Dialect, Size, Spec
 from yolo_deploy.verify.comparison import Comparison, DecodedPhoto, read_expected
 from yolo_deploy.verify.expected import untested_rules
 
+pytestmark = pytest.mark.slow
+
 PLAIN = Spec(
     dialect=Dialect(name="plain", channels_first=False, box_activation="sigmoid"),
     names=("a", "b"),

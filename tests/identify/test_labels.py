@@ -9,6 +9,8 @@ from yolo_deploy.identify import identify_from_labels
 from yolo_deploy.spec.dialects import read_dialect
 from yolo_deploy.spec.spec import Size
 
+pytestmark = pytest.mark.slow
+
 FORK = """
 from tests.swatches import Swatches
 

@@ -10,6 +10,8 @@ from tests.helpers import DATA, assert_same_rows
 from yolo_deploy import YoloDeployError
 from yolo_deploy.networks.darknet import read_darknet
 
+pytestmark = pytest.mark.slow
+
 NETWORKS = DATA / "golden" / "darknet-networks"
 CFG = (NETWORKS / "local.cfg").read_text()
 WEIGHTS = (NETWORKS / "local.weights").read_bytes()

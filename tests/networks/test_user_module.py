@@ -17,6 +17,8 @@ from yolo_deploy.errors import InputError
 from yolo_deploy.networks.checkpoint import open_checkpoint
 from yolo_deploy.networks.user_module import build_user_module
 
+pytestmark = pytest.mark.slow
+
 NET = "\nfrom torch import nn\ndef Net(): return nn.Linear(1, WIDTH)\n"
 RIGHT, WRONG = "WIDTH = 5", "WIDTH = 9"
 

@@ -20,6 +20,8 @@ from yolo_deploy.errors import InputError
 from yolo_deploy.networks.checkpoint import open_checkpoint
 from yolo_deploy.networks.weights import load_weights, read_tensors
 
+pytestmark = pytest.mark.slow
+
 OPTIONS = swatches.OPTIONS | {"model": f"{swatches.__file__}:Swatches"}
 OLD_FORMAT = {"_use_new_zipfile_serialization": False}
 

@@ -14,7 +14,7 @@ from yolo_deploy.identify.network import shapes
 from yolo_deploy.networks.checkpoint import open_checkpoint, open_network
 from yolo_deploy.spec.spec import VOC_NAMES
 
-pytestmark = pytest.mark.filterwarnings("always:assumed from the keys")
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("always:assumed from the keys")]
 
 BACKBONE = (
     "7x64/2 pool 3x192 pool 1x128 3x256 1x256 3x512 pool "

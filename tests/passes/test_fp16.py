@@ -12,6 +12,8 @@ import yolo_deploy
 from tests.graphs import edited
 from tests.swatches import OPTIONS, Swatches, assert_scene, scene
 
+pytestmark = pytest.mark.slow
+
 
 def types_by_stage(path):
     graph = onnx.shape_inference.infer_shapes(onnx.load(path), strict_mode=True).graph

@@ -2,10 +2,13 @@
 
 import runpy
 
+import pytest
 import torch
 
 import yolo_deploy
 from tests.helpers import ROOT
+
+pytestmark = pytest.mark.slow
 
 
 def test_custom_module(cli, tmp_path):

@@ -20,7 +20,7 @@ from yolo_deploy.runner import fingerprint
 from yolo_deploy.spec.artifacts import read_metadata, update_metadata
 from yolo_deploy.spec.spec import Size
 
-pytestmark = pytest.mark.filterwarnings("error:.*verified")
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("error:.*verified")]
 
 
 def spoil(patch, backend):

@@ -23,6 +23,8 @@ from yolo_deploy.spec.artifacts import read_metadata
 from yolo_deploy.spec.kinds import FileKind
 from yolo_deploy.spec.metadata import Metadata, Tuning
 
+pytestmark = pytest.mark.slow
+
 no_gpu = pytest.mark.skipif(bool(gpu_names()), reason="needs a machine without a GPU")
 
 

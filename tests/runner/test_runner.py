@@ -18,6 +18,8 @@ from tests.swatches import assert_scene, scene
 from yolo_deploy import InputError, RuntimeFailure
 from yolo_deploy.spec.reference import overlap
 
+pytestmark = pytest.mark.slow
+
 OPTIONS = swatches.OPTIONS | {"model": f"{swatches.__file__}:Swatches"}
 
 

@@ -15,6 +15,8 @@ from yolo_deploy.training import run
 from yolo_deploy.training.data import Examples
 from yolo_deploy.training.finetune import parameter_groups, start_from
 
+pytestmark = pytest.mark.slow
+
 SMALL = "--backbone", "test_resnet", "--no-pretrained", "--imgsz", 64, "--device", "cpu"
 
 

@@ -23,6 +23,8 @@ from yolo_deploy.verify.baseline import Baseline
 from yolo_deploy.verify.comparison import read_expected
 from yolo_deploy.verify.expected import check_expected
 
+pytestmark = pytest.mark.slow
+
 WIDTH, HEIGHT, COLUMNS, ROWS = 48, 32, 6, 4
 DIALECT = f"""
 imgsz = "{WIDTH}x{HEIGHT}"

@@ -23,6 +23,8 @@ from yolo_deploy.verify.baseline import Baseline
 from yolo_deploy.verify.matching import selection_fault
 from yolo_deploy.verify.parity import check_parity
 
+pytestmark = pytest.mark.slow
+
 
 def swap_channels(model):
     tamper(model, "network_input", "Gather", np.int64([2, 1, 0]), axis=1)

@@ -18,6 +18,8 @@ from yolo_deploy import InputError, find_files, frames, read_picture
 from yolo_deploy.images.urls import without_secrets
 from yolo_deploy.video import live
 
+pytestmark = pytest.mark.slow
+
 PROTOCOLS = pytest.mark.parametrize("scheme", ["http", "rtsp"])
 
 

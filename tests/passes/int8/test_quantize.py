@@ -18,6 +18,8 @@ from yolo_deploy.extras import require
 from yolo_deploy.graph.builder import GraphBuilder, port
 from yolo_deploy.passes.int8 import quantize
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def crops(photos, tmp_path_factory):
