@@ -14,7 +14,7 @@ from msgspec import structs
 
 from yolo_deploy.errors import counted, option
 from yolo_deploy.identify import search_space
-from yolo_deploy.identify.geometry import FP32_NOISE, MOST_BOXES, Target
+from yolo_deploy.identify.geometry import FP32_NOISE, MOST_BOXES, ImageTarget
 from yolo_deploy.identify.network import OutputCache, RawNetwork, shapes
 from yolo_deploy.identify.search import Evidence, Fit, GetOutputs, Identification, OnStep, search
 from yolo_deploy.identify.search_space import (
@@ -116,9 +116,9 @@ class DetectionEvidence(Evidence):
             chosen.append(photo._replace(found=photo.found.rows(np.s_[::step])))
         return DetectionEvidence(self.get_outputs, chosen)
 
-    def targets(self, dialect: Dialect) -> list[Target]:
+    def targets(self, dialect: Dialect) -> list[ImageTarget]:
         return [
-            Target(output, photo.size, box)
+            ImageTarget(output, photo.size, box)
             for photo, output in self._with_outputs(dialect)
             for box in photo.found.boxes
         ]

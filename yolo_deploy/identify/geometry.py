@@ -47,7 +47,7 @@ MOST_BOXES = 3  # with more in a cell, trying every layout with every encoding t
 CHUNK = 256  # sets of columns at once, to stay in the processor's cache
 
 
-class Target(NamedTuple):
+class ImageTarget(NamedTuple):
     """A box that the network should give."""
 
     output: Floats  # the network's, for the image that it is in
@@ -63,7 +63,7 @@ class Proposal(NamedTuple):
 
 
 def propose(
-    shapes: Sequence[Spec], targets: Sequence[Target], *, precise: bool, thorough: bool
+    shapes: Sequence[Spec], targets: Sequence[ImageTarget], *, precise: bool, thorough: bool
 ) -> list[Proposal]:
     """The few shapes, layouts and encodings whose boxes come nearest to the targets, best first.
 
@@ -82,7 +82,7 @@ def propose(
 
 
 def _proposals(
-    shape: Spec, targets: Sequence[Target], *, precise: bool, thorough: bool
+    shape: Spec, targets: Sequence[ImageTarget], *, precise: bool, thorough: bool
 ) -> list[Proposal]:
     if thorough and shape.dialect.boxes > MOST_BOXES:
         return []
@@ -113,7 +113,9 @@ def nearest_cells(boxes: Floats, spec: Spec, count: int) -> Ints:
 class _BoxFitter:
     """Measures layouts and encodings against targets, each from its `reach` nearest cells."""
 
-    def __init__(self, spec: Spec, targets: Sequence[Target], noise: float, reach: int) -> None:
+    def __init__(
+        self, spec: Spec, targets: Sequence[ImageTarget], noise: float, reach: int
+    ) -> None:
         self.spec, self.noise = spec, noise
         placements = [place(each.image_size, spec.size, spec.dialect) for each in targets]
         scale = np.array([each.scale for each in placements])

@@ -18,7 +18,7 @@ from msgspec import structs
 from yolo_deploy.datasets.sample import Sample, class_names
 from yolo_deploy.errors import InputError, counted, listed, option
 from yolo_deploy.identify import search_space
-from yolo_deploy.identify.geometry import Target, nearest_cells
+from yolo_deploy.identify.geometry import ImageTarget, nearest_cells
 from yolo_deploy.identify.network import OutputCache, RawNetwork, shapes
 from yolo_deploy.identify.search import Evidence, Fit, GetOutputs, Identification, OnStep, search
 from yolo_deploy.identify.search_space import LIST_KEYS, changed, product, values_of, variants
@@ -29,7 +29,7 @@ from yolo_deploy.measure.accuracy import (
     IGNORED,
     Curve,
     Detected,
-    Outcomes,
+    MatchOutcomes,
     Truth,
     evaluate,
     match,
@@ -145,9 +145,9 @@ class LabelEvidence(Evidence):
         """The known dialects as they stand, by falling mAP."""
         return sorted(self.known, key=self.map_11point, reverse=True)
 
-    def targets(self, dialect: Dialect) -> list[Target]:
+    def targets(self, dialect: Dialect) -> list[ImageTarget]:
         targets = [
-            Target(output, size, (box / np.tile(size, 2)).clip(0, 1))
+            ImageTarget(output, size, (box / np.tile(size, 2)).clip(0, 1))
             for sample, size, output in self._with_outputs(self.samples[:FIRST_LOOK], dialect)
             for box in sample.boxes[~sample.difficult]
         ]
@@ -283,7 +283,7 @@ class LabelEvidence(Evidence):
             values.append(curve.ap_area)
         return np.array(values)
 
-    def _match(self, spec: Spec, count: int) -> tuple[Detected, Truth, Outcomes]:
+    def _match(self, spec: Spec, count: int) -> tuple[Detected, Truth, MatchOutcomes]:
         detected = Detected.of(self._detect(spec, count))
         truth = Truth.of(self.samples[:count], spec.names)
         return detected, truth, match(detected, truth)

@@ -22,7 +22,7 @@ from typing import Any, ClassVar, NamedTuple
 from msgspec import structs
 
 from yolo_deploy.identify import search_space
-from yolo_deploy.identify.geometry import LABEL_MARGIN, Proposal, Target, propose
+from yolo_deploy.identify.geometry import LABEL_MARGIN, ImageTarget, Proposal, propose
 from yolo_deploy.identify.search_space import (
     LAYOUT_KEYS,
     PREPROCESSING_KEYS,
@@ -79,7 +79,7 @@ class Evidence(ABC):
         return self
 
     @abstractmethod
-    def targets(self, dialect: Dialect) -> list[Target]:
+    def targets(self, dialect: Dialect) -> list[ImageTarget]:
         """The boxes to find, each with its image's output under this dialect's preprocessing."""
 
     @abstractmethod

@@ -21,7 +21,7 @@ HIT, IGNORED, FALSE_ALARM = 1, 0, -1
 PAIRS_AT_ONCE = 2**17  # bounds the memory that crowded images take
 
 Flags = NDArray[np.bool_]
-Outcomes = NDArray[np.int8]  # each is HIT, IGNORED or FALSE_ALARM
+MatchOutcomes = NDArray[np.int8]  # each is HIT, IGNORED or FALSE_ALARM
 MATCH_IOU = 0.5
 COCO_IOUS = np.linspace(0.5, 0.95, 10)
 COCO_RECALLS = np.linspace(0, 1, 101)
@@ -193,7 +193,7 @@ def evaluate(samples: Sequence[Sample], names: Sequence[str], found: Iterable[Fo
     return Accuracy(len(samples), names, detected, truth, curves, pooled)
 
 
-def match(detected: Detected, truth: Truth) -> Outcomes:
+def match(detected: Detected, truth: Truth) -> MatchOutcomes:
     """Each detection's outcome. A hit is the first detection to find its nearest object.
 
     A detection is ignored if its nearest object is difficult, or if it is no hit and lies in a
@@ -240,7 +240,7 @@ def coco_ap(detected: Detected, truth: Truth, names: Sequence[str]) -> dict[str,
     return precisions
 
 
-def _match_as_coco(detected: Detected, truth: Truth, ranks: Ints) -> Outcomes:
+def _match_as_coco(detected: Detected, truth: Truth, ranks: Ints) -> MatchOutcomes:
     """`[detections, IoUs]`: each detection in turn takes the nearest object that is still free."""
     outcomes = np.full((len(ranks), len(COCO_IOUS)), FALSE_ALARM, np.int8)
     free = np.ones((len(truth.boxes), len(COCO_IOUS)), bool)
@@ -265,7 +265,7 @@ def _match_as_coco(detected: Detected, truth: Truth, ranks: Ints) -> Outcomes:
     return outcomes
 
 
-def _coco_precision(outcomes: Outcomes, objects: int) -> float:
+def _coco_precision(outcomes: MatchOutcomes, objects: int) -> float:
     """The AP of one class, from its `[detections, IoUs]` by falling score."""
     precisions = []
     for at_one_iou in outcomes.T.copy():
