@@ -153,9 +153,28 @@ def test_forward_never_imports_anothers_module(project, monkeypatch, caller_has_
     if caller_has_one:
         monkeypatch.setitem(sys.modules, "settings", types.ModuleType("settings"))
     callers = sys.modules.get("settings")
-    with pytest.raises(InputError, match=r"line 4: import settings.*top of the file"):
+    with pytest.raises(InputError, match=r"module settings.*top of the file"):
         open_with_forward(project, "import settings", {"settings.py": ""})
     assert sys.modules.get("settings") is callers
+
+
+def test_an_import_in_forward_never_takes_its_fallback(project):
+    guarded = "exec('try: import settings\\nexcept ImportError: pass')"
+    with pytest.raises(InputError, match="module settings"):
+        open_with_forward(project, guarded, {"settings.py": ""})
+
+
+def test_a_neighbour_in_a_package_is_at_hand_and_hides_no_library(project):
+    guarded = f"import timm\ntry: from parts import WIDTH\nexcept ImportError: {WRONG}"
+    files = {"__init__.py": "", "parts.py": RIGHT, "timm.py": "1 / 0", "net.py": guarded + NET}
+    project({f"models/{name}": text for name, text in files.items()})
+    assert width("models/net.py:Net") == 5
+
+
+def test_the_current_folder_comes_before_those_between(project):
+    net = "from parts import WIDTH" + NET
+    project({"parts.py": RIGHT, "a/parts.py": WRONG, "a/b/net.py": net})
+    assert width("a/b/net.py:Net") == 5
 
 
 def test_forward_may_import_a_library_and_prints_to_stderr(project, capsys):

@@ -39,8 +39,8 @@ _import_lock = threading.RLock()  # all threads share `sys.path` and `sys.module
 def build_user_module(reference: str, arguments: Mapping[str, object]) -> Iterator[nn.Module]:
     """Yield the network that `FILE.py:NAME` or `package.module:NAME` builds from these arguments.
 
-    Run the network once inside the block. If `forward` imports one of the project's modules, it
-    then fails, where later it could silently get another module of the same name.
+    Run the network once inside the block. If `forward` imports one of the project's modules, that
+    is an error, since later it could silently get another module of the same name, or none.
 
     Raises `InputError`, with the user's own line, if importing or calling the code fails.
     """
@@ -60,7 +60,7 @@ def build_user_module(reference: str, arguments: Mapping[str, object]) -> Iterat
     errors: list[BaseException] = []
     with _import_lock:
         for folders in search_paths:
-            with _settings_restored(location), _project_on_path(folders) as clashing:
+            with _settings_restored(location), _project_on_path(folders, file):
                 try:
                     code = _import_file(file, folders[0]) if file else import_module(location)
                 except MemoryError:
@@ -69,7 +69,7 @@ def build_user_module(reference: str, arguments: Mapping[str, object]) -> Iterat
                     errors.append(error)
                     continue
                 module = _build(code, location, name, arguments)
-            with _replaced_modules(dict.fromkeys(clashing)):
+            with _refusing_late_imports(folders, file):
                 yield module
             return
     raise _import_error(location, errors, search_paths[0]) from errors[0]
@@ -94,7 +94,8 @@ def _search_paths(file: Path) -> list[list[Path]]:
     """The folders to put on `sys.path`, for each place where the author may have started Python.
 
     Those places run from the file's own folder up to the current one, or to the parent of the
-    file's package. The likeliest comes first, and each brings the places above it.
+    file's package. The likeliest comes first, and each brings the places above it, from
+    the highest down.
     """
     here = Path.cwd().resolve()
     parents = list(file.parents)
@@ -106,7 +107,7 @@ def _search_paths(file: Path) -> list[list[Path]]:
     roots = list(dict.fromkeys([outside_package, *reversed(places)]))
     if _has_relative_import(file):  # so its folder is a package, even without an __init__.py
         roots.sort(key=lambda root: root == file.parent)
-    return [places[places.index(root) :] for root in roots]
+    return [[root, *reversed(places[places.index(root) + 1 :])] for root in roots]
 
 
 def _has_relative_import(file: Path) -> bool:
@@ -195,15 +196,38 @@ def _settings_restored(location: str) -> Iterator[None]:
 
 
 @contextmanager
-def _project_on_path(folders: list[Path]) -> Iterator[Collection[str]]:
+def _refusing_late_imports(folders: list[Path], file: Path | None) -> Iterator[None]:
+    """Raise `InputError` if the block imports a module that only the project's folders offer."""
+    with _project_on_path(folders, file):
+        loaded = set(sys.modules)
+        yield
+        new = {name: sys.modules[name] for name in sys.modules.keys() - loaded}
+    for name, module in sorted(new.items()):
+        own = _locations(getattr(module, "__spec__", None))
+        if own and _is_inside(own[0], folders) and not _is_installed(own[0]):
+            top = name.partition(".")[0]
+            later = sys.modules[top].__spec__ if top in sys.modules else PathFinder.find_spec(top)
+            if not _is_inside(own[0], _locations(later)):
+                raise InputError(
+                    f"`forward` imports the project's module {name}, which is at hand only while "
+                    "the network is built. Move that import to the top of the file."
+                )
+
+
+@contextmanager
+def _project_on_path(folders: list[Path], file: Path | None) -> Iterator[None]:
     """Put the folders first on `sys.path`, and afterwards forget what was imported from them.
 
-    Yields the project's names that mean another module to the rest of the process, such as the
-    caller's own `utils`. Inside the block they mean the project's.
+    Some of the project's names may mean another module to the rest of the process, such as the
+    caller's own `utils`. Inside the block they mean the project's. The folder of `file` comes last,
+    so that the file's neighbours are at hand and hide no library.
     """
     importlib.invalidate_caches()
     specs = _top_level_specs(folders)
     clashing = [name for name in specs.keys() - RESERVED_NAMES if _clashes(specs[name])]
+    last = [file.parent] if file and file.parent not in folders else []
+    plain_folders = {name for name in specs.keys() - RESERVED_NAMES if not specs[name].origin}
+    clashing += plain_folders.intersection(_top_level_specs(last))
     # Python would prefer any other module of the name to a folder that has no __init__.py.
     replacements: dict[str, ModuleType | None] = {
         name: _package(name, _locations(specs[name])) for name in clashing if not specs[name].origin
@@ -216,9 +240,9 @@ def _project_on_path(folders: list[Path]) -> Iterator[Collection[str]]:
 
     with _replaced_modules(replacements, hidden=[*clashing, FOLDER_PACKAGE]):
         path, loaded = sys.path, sys.modules.keys() - replacements.keys()
-        sys.path = [*map(str, folders), *path]
+        sys.path = [*map(str, folders), *path, *map(str, last)]
         try:
-            yield clashing
+            yield
         finally:
             sys.path = path
             for name in {key.split(".")[0] for key in sys.modules.keys() - loaded} - loaded:

@@ -166,8 +166,8 @@ def _unpickle(path: Path) -> object:
             if isinstance(error, pickle.UnpicklingError | TypeError) or "subclass" in str(error):
                 raise InputError(
                     f"{path} holds something that PyTorch cannot read without running its code, "
-                    "such as a pickle protocol above 2, a subclass of Tensor, or a whole module "
-                    f"from before PyTorch 1.6. {SAVE_AGAIN}"
+                    "such as a pickle protocol above 2, a subclass of Tensor, or an nn.Module "
+                    f"in a file from before PyTorch 1.6. {SAVE_AGAIN}"
                 ) from error
             raise
 
