@@ -1,16 +1,16 @@
 import os
 import pickle
 import struct
+import subprocess
 import sys
 
 import av
 import numpy as np
 import pytest
-from PIL import ExifTags, Image, ImageSequence, features
+from PIL import ExifTags, Image, ImageCms, ImageSequence, features
 
 from tests.clips import film, picture
-from tests.helpers import DATA
-from yolo_deploy import InputError, frames, load, read_picture
+from yolo_deploy import InputError, frames, read_picture
 
 UNEVEN = [0, 33, 70, 400, 410, 450, 1200, 1230, 1260, 1900, 1933]
 CONTAINERS = {
@@ -254,20 +254,39 @@ def test_an_animated_avif_gives_its_colours_and_not_its_cover_or_alpha(tmp_path,
     assert_is_the_animation(animate(tmp_path / "a.avif", mode), mean_error=2)
 
 
-def test_an_animated_webp_is_refused_with_advice_that_works(tmp_path):
-    with pytest.raises(InputError, match=r"animated WebP.*ImageSequence"):
-        next(frames(animate(tmp_path / "a.webp")))
-    with load(DATA / "format-1" / "swatches.onnx") as runner:
-        streamed = runner.stream(ImageSequence.Iterator(Image.open(tmp_path / "a.webp")))
-        expected = [runner.predict(picture(seed)).class_id.tolist() for seed in range(3)]
-        assert [found.class_id.tolist() for found in streamed] == expected
+@pytest.mark.parametrize(
+    ("name", "mode", "options"),
+    [
+        ("a.gif", "RGB", {}),  # with no durations, Pillow writes GIF87a
+        ("a.gif", "P", {"transparency": 0, "disposal": 2}),
+        ("a.png", "RGB", {"icc_profile": b"profile"}),
+        ("a.png", "1", {}),
+        ("a.webp", "RGB", {"lossless": True}),
+        ("a.tif", "RGB", {}),
+    ],
+)
+def test_every_frame_is_as_pillow_shows_it_without_pyav(tmp_path, monkeypatch, name, mode, options):
+    first, *rest = (Image.fromarray(picture(seed)).convert(mode) for seed in range(3))
+    first.save(tmp_path / name, save_all=True, append_images=rest, **options)
+    monkeypatch.setitem(sys.modules, "av", None)
+    shown = ImageSequence.all_frames(Image.open(tmp_path / name), lambda x: x.convert("RGBA"))
+    np.testing.assert_array_equal(list(frames(tmp_path / name)), np.array(shown)[..., :3])
+
+
+def test_png_frames_with_a_colour_profile_do_not_crash_the_process(tmp_path):
+    first, *rest = (Image.fromarray(picture(seed)) for seed in range(6))
+    profile = ImageCms.ImageCmsProfile(ImageCms.createProfile("sRGB")).tobytes()
+    first.save(tmp_path / "a.mov", "PNG", save_all=True, append_images=rest, icc_profile=profile)
+    program = "import sys, yolo_deploy; print(len(list(yolo_deploy.frames(sys.argv[1]))))"
+    done = subprocess.run([sys.executable, "-c", program, tmp_path / "a.mov"], capture_output=True)
+    assert (done.returncode, done.stdout) == (0, b"6\n")
 
 
 @pytest.mark.parametrize("name", ["a.gif", "a.png"])
 def test_a_cut_animation_is_damaged(tmp_path, name):
     path = animate(tmp_path / name)
     path.write_bytes(path.read_bytes()[:-60])
-    with pytest.raises(InputError, match="is damaged"):
+    with pytest.raises(InputError, match="cannot read frame 2"):
         list(frames(path))
 
 

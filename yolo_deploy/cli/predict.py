@@ -10,7 +10,7 @@ from collections.abc import Generator, Iterator, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, cast
+from typing import Annotated, Any, cast
 
 import numpy as np
 from PIL import Image
@@ -28,11 +28,9 @@ from yolo_deploy.images.urls import scheme_of, without_secrets
 from yolo_deploy.runner.load import load
 from yolo_deploy.runner.runner import Runner
 from yolo_deploy.spec.options import CheckpointOptions
-from yolo_deploy.video.frame import Frame
-from yolo_deploy.video.open import VIDEO_SUFFIXES, is_animation, is_camera_or_url, open_video
-
-if TYPE_CHECKING:
-    from yolo_deploy.video.read import Video
+from yolo_deploy.video.animation import is_animation
+from yolo_deploy.video.frame import Frame, Video
+from yolo_deploy.video.open import VIDEO_SUFFIXES, is_camera_or_url, open_video
 
 log = logging.getLogger(__name__)
 
@@ -301,7 +299,7 @@ class Predictor:
             yield Failure(name, error)
         self.done = done_after
 
-    def _run_frames(self, video: "Video") -> Outcomes:
+    def _run_frames(self, video: Video) -> Outcomes:
         done_before = self.done
         with ExitStack() as stack:
             copy = writer = None

@@ -15,9 +15,9 @@ from yolo_deploy.errors import InputError
 from yolo_deploy.files import FreshNames, require_writable, staged
 from yolo_deploy.images.detections import Detections
 from yolo_deploy.images.read import read_picture
+from yolo_deploy.video.frame import Video
 
 if TYPE_CHECKING:
-    from yolo_deploy.video.read import Video
     from yolo_deploy.video.write import VideoWriter
 
 KEPT_SUFFIXES = {".jpg", ".jpeg", ".png", ".webp", ".bmp"}  # copies of other kinds are PNG
@@ -80,7 +80,7 @@ class Copies:
         return copy
 
     @contextmanager
-    def save_video(self, video: "Video") -> Iterator[tuple[Path, "VideoWriter"]]:
+    def save_video(self, video: Video) -> Iterator[tuple[Path, "VideoWriter"]]:
         """Yield the path of a video's annotated copy, and the writer that fills it."""
         from yolo_deploy.video.write import write_video  # needs PyAV, which images do not
 

@@ -1,10 +1,21 @@
-"""`Frame`: one picture of a video. This module needs no PyAV."""
+"""`Frame`, one picture of a video, and `Video`, which gives them. This module needs no PyAV."""
 
-from typing import Any, Self
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Generator
+from fractions import Fraction
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
 from yolo_deploy.images.read import Pixels
+
+if TYPE_CHECKING:
+    import av
+
+DEFAULT_RATE = Fraction(25)
+
+# Called with each piece of sound and its time in seconds, on the thread that decodes.
+OnSound = Callable[[float, "av.AudioFrame"], None]
 
 
 class Frame(np.ndarray[Any, np.dtype[np.uint8]]):
@@ -41,3 +52,27 @@ class Frame(np.ndarray[Any, np.dtype[np.uint8]]):
     def __array_wrap__(self, result: Any, *_: Any, **__: Any) -> Any:
         """Arithmetic gives plain arrays and numbers."""
         return np.asarray(result)[()]
+
+
+class Video(ABC):
+    """An open file, camera or stream. Its frames can be read once."""
+
+    name: str  # what messages and results call the video. It holds no password.
+    stem: str  # the start of the names of files that are written for the video
+    live = False  # whether the video goes on without waiting for its reader
+    seconds: float | None = None  # the duration that a file states, if it does
+    frame_rate = DEFAULT_RATE
+    has_sound = False
+
+    @property
+    def pixel_aspect(self) -> Fraction:
+        """The width of an upright pixel over its height. It is known after the first frame."""
+        return Fraction(1)
+
+    @abstractmethod
+    def frames(self, on_sound: OnSound | None = None) -> Generator[Frame, None, None]:
+        """Yield the frames. The first sound track is decoded too if `on_sound` is given."""
+
+    @abstractmethod
+    def close(self) -> None:
+        """Release the file, device or connection."""

@@ -18,16 +18,15 @@ from av.container import InputContainer
 
 from yolo_deploy.errors import InputError
 from yolo_deploy.images.urls import after_scheme, scheme_of, without_secrets
-from yolo_deploy.video.frame import Frame
+from yolo_deploy.video.frame import Frame, OnSound, Video
 from yolo_deploy.video.log import logged_errors
 from yolo_deploy.video.read import (
     FORMATS_WITH_DURATION,
     SHORTEST_FRAME,
     UNKNOWN_FRAME_COUNT,
     Decoded,
+    DecodedVideo,
     Decoder,
-    OnSound,
-    Video,
     VideoFile,
     format_of,
 )
@@ -149,7 +148,7 @@ def _download(raw: InputContainer, name: str) -> InputContainer:
         raise InputError(f"cannot download {name}: {error.strerror}") from None
 
 
-class LiveVideo(Video):
+class LiveVideo(DecodedVideo):
     """A camera or a stream. A thread decodes all that arrives, and keeps only the newest picture.
 
     `container` is the first connection. `connect` makes the later ones, or raises `InputError`.

@@ -6,23 +6,17 @@ This module needs no PyAV. It imports the modules that do only when a video is o
 import os
 import re
 from collections.abc import Generator
-from contextlib import closing, suppress
+from contextlib import closing
 from pathlib import Path
-from typing import TYPE_CHECKING
-
-import numpy as np
 
 from yolo_deploy import fork
 from yolo_deploy.errors import InputError
 from yolo_deploy.extras import require
 from yolo_deploy.files import StrPath
-from yolo_deploy.images.file_formats import is_animated, open_image
-from yolo_deploy.images.read import SUFFIXES, check_max_pixels, read_picture
+from yolo_deploy.images.read import SUFFIXES, check_max_pixels
 from yolo_deploy.images.urls import refuse_url, scheme_of
-from yolo_deploy.video.frame import Frame
-
-if TYPE_CHECKING:
-    from yolo_deploy.video.read import Video
+from yolo_deploy.video.animation import Animation
+from yolo_deploy.video.frame import Frame, Video
 
 VIDEO_SUFFIXES = {
     ".mp4", ".m4v", ".mov", ".qt", ".3gp", ".3g2", ".f4v", ".mkv", ".webm", ".avi", ".divx",
@@ -30,9 +24,7 @@ VIDEO_SUFFIXES = {
     ".ogv", ".mxf", ".dv", ".dav", ".y4m", ".mjpg", ".mjpeg", ".h264", ".264", ".h265", ".265",
     ".hevc",
 }  # fmt: skip
-ANIMATION_SUFFIXES = {".gif", ".png", ".apng", ".webp", ".avif"}
 FORKED = "a source cannot be read across a fork; open it in the child"
-STILL_IMAGE_SECONDS = 0.1  # browsers show a frame that states no duration for this long
 
 
 def frames(source: StrPath | int, *, max_pixels: int | None = None) -> Generator[Frame, None, None]:
@@ -55,15 +47,13 @@ def frames(source: StrPath | int, *, max_pixels: int | None = None) -> Generator
     check_max_pixels(max_pixels)
     if not isinstance(source, str | os.PathLike | int):
         raise InputError(f"a source is a path, a URL or a number, not {type(source).__name__}")
-    if not isinstance(source, int) and _is_still_image(source):
-        pixels = np.array(read_picture(source, max_pixels=max_pixels))
-        yield Frame.of(pixels, number=0, time=0.0, duration=STILL_IMAGE_SECONDS, live=False)
-    else:
-        yield from fork.in_this_process(_read_and_close(open_video(source, max_pixels)), FORKED)
+    yield from fork.in_this_process(_read_and_close(open_video(source, max_pixels)), FORKED)
 
 
-def open_video(source: StrPath | int, max_pixels: int | None = None) -> "Video":
+def open_video(source: StrPath | int, max_pixels: int | None = None) -> Video:
     """Open a video file, an animation, a camera or a URL. A `Path` is never taken for a URL."""
+    if not isinstance(source, int) and not scheme_of(source) and _is_image(Path(source)):
+        return Animation(Path(source), max_pixels)
     require("av")
     from yolo_deploy.video import live, read
 
@@ -81,22 +71,13 @@ def is_camera_or_url(source: str) -> bool:
     return scheme_of(source) is not None or _camera_number(source) is not None
 
 
-def is_animation(path: Path) -> bool:
-    """Whether an image file has several frames. False if the file cannot be read."""
-    if path.suffix.lower() in ANIMATION_SUFFIXES and path.is_file():
-        with suppress(InputError, OSError), path.open("rb") as file:
-            return is_animated(open_image(file))
-    return False
-
-
-def _read_and_close(video: "Video") -> Generator[Frame, None, None]:
+def _read_and_close(video: Video) -> Generator[Frame, None, None]:
     with closing(video):
         yield from video.frames()
 
 
-def _is_still_image(source: StrPath) -> bool:
-    path = Path(source)
-    return path.suffix.lower() in SUFFIXES and not scheme_of(source) and not is_animation(path)
+def _is_image(path: Path) -> bool:
+    return path.suffix.lower() in SUFFIXES
 
 
 def _camera_number(source: StrPath | int) -> int | None:

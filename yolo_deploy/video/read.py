@@ -2,8 +2,7 @@
 
 import errno
 import time
-from abc import ABC, abstractmethod
-from collections.abc import Callable, Generator, Iterable, Iterator
+from collections.abc import Generator, Iterable, Iterator
 from contextlib import suppress
 from fractions import Fraction
 from pathlib import Path
@@ -16,8 +15,8 @@ from av.stream import Disposition
 
 from yolo_deploy.errors import InputError, counted
 from yolo_deploy.files import require_file
-from yolo_deploy.images.read import Orientation, check_size, naming
-from yolo_deploy.video.frame import Frame
+from yolo_deploy.images.read import EXIF_ORIENTATIONS, Orientation, check_size, naming
+from yolo_deploy.video.frame import DEFAULT_RATE, Frame, OnSound, Video
 from yolo_deploy.video.log import logged_errors
 
 # FFmpeg goes by content, not by suffix. Playlists, which name other files and URLs, are not here.
@@ -36,26 +35,19 @@ JUMPING_FORMATS = {"mpegts", "mpeg", "hls", "rtsp"}
 LONGEST_PAUSE = 10.0  # seconds; in those formats, a longer pause is a jump of the clock
 # These log errors for a trimmed clip too, so only a failure or a corrupt frame counts for them.
 NOISY_DECODERS = {"h264", "hevc"}
+# PyAV crashes on the side data of their frames, if that holds a colour profile.
+PNG_DECODERS = {"png", "apng"}
 HARMLESS_ERROR = "unable to decode APP fields"  # about a JPEG's metadata, and common from webcams
 
-DEFAULT_RATE = Fraction(25)
 SHORTEST_FRAME = 0.001  # seconds
 UNKNOWN_FRAME_COUNT = 2**30  # what FFmpeg writes in an AVI that it sends down a pipe
 # PyAV keeps its colour converter for good, and a forked child would wait for any threads of that.
 CONVERTER_THREADS = 1
 
-# Called with each piece of sound and its time in seconds, on the thread that decodes.
-OnSound = Callable[[float, av.AudioFrame], None]
-
 
 def open_file(path: Path, max_pixels: int | None) -> "VideoFile":
-    """Open a local video or animation. Other files and URLs that it names are never opened."""
+    """Open a local video. Other files and URLs that it names are never opened."""
     require_file(path)
-    if path.suffix.lower() == ".webp":
-        raise InputError(
-            f"cannot read {path}: FFmpeg cannot decode animated WebP. Convert it to a GIF or an "
-            "animated PNG, or in Python give PIL.ImageSequence.Iterator(image) to `Runner.stream`."
-        )
     options = {"protocol_whitelist": "file", "format_whitelist": FILE_FORMATS}
     try:
         with logged_errors() as errors:
@@ -73,37 +65,20 @@ def format_of(container: InputContainer) -> str:
     return container.format.name.split(",")[0]
 
 
-class Video(ABC):
-    """An open file, camera or stream. Its frames can be read once.
-
-    Attributes:
-        name: What messages and results call the video. It holds no password.
-        stem: The start of the names of files that are written for the video.
-        live: Whether the video goes on without waiting for its reader.
-        seconds: The duration that a file states, if it does.
-    """
+class DecodedVideo(Video):
+    """A video that FFmpeg decodes."""
 
     def __init__(self, decoder: "Decoder", stem: str) -> None:
         self._decoder = decoder
         self.name, self.stem, self.live = decoder.name, stem, decoder.live
         self.frame_rate, self.has_sound = decoder.frame_rate, decoder.has_sound
-        self.seconds: float | None = None
 
     @property
     def pixel_aspect(self) -> Fraction:
-        """The width of an upright pixel over its height. It is known after the first frame."""
         return self._decoder.pixel_aspect
 
-    @abstractmethod
-    def frames(self, on_sound: OnSound | None = None) -> Generator[Frame, None, None]:
-        """Yield the frames. The first sound track is decoded too if `on_sound` is given."""
 
-    @abstractmethod
-    def close(self) -> None:
-        """Release the file, device or connection."""
-
-
-class VideoFile(Video):
+class VideoFile(DecodedVideo):
     """A video with an end, on disk or behind a URL. It gives every frame, in order.
 
     `opening_errors` are those that FFmpeg logged as it opened the container.
@@ -305,13 +280,26 @@ class Decoder:
         if self.latest:
             orientation, earliest = self.latest.orientation, self.latest.time + SHORTEST_FRAME
         else:
-            orientation, earliest = _orientation_of(picture), self._start
+            orientation, earliest = self._orientation_of(picture), self._start
             if orientation.transpose:
                 self.pixel_aspect = 1 / self.pixel_aspect
         shown, clock_jumped = self._time_of(picture)
         duration = picture.duration * self._tick or float(1 / self.frame_rate)
         self.latest = Decoded(picture, orientation, max(shown, earliest), duration, clock_jumped)
         return self.latest
+
+    def _orientation_of(self, picture: av.VideoFrame) -> Orientation:
+        """Read the display matrix, with which phones turn and mirror their clips."""
+        if self.stream.codec_context.name in PNG_DECODERS:
+            return EXIF_ORIENTATIONS[{-90: 6, 180: 3, -180: 3, 90: 8}.get(picture.rotation, 1)]
+        matrix = picture.side_data.get("DISPLAYMATRIX")
+        if matrix is None:
+            return EXIF_ORIENTATIONS[1]
+        # A stored pixel (x, y) is shown at (a x + c y, b x + d y).
+        (a, b), (c, d) = np.frombuffer(bytes(matrix), np.int32).reshape(3, 3)[:2, :2].tolist()
+        if abs(b) > abs(a):
+            return Orientation(True, b < 0, c < 0)
+        return Orientation(False, d < 0, a < 0)
 
     def _time_of(self, picture: av.VideoFrame) -> tuple[float, bool]:
         """When a picture is shown, and whether the stream's clock jumped just before it."""
@@ -365,13 +353,3 @@ class Decoded(NamedTuple):
         if self.orientation.flip_columns:
             pixels = pixels[:, ::-1]
         return Frame.of(np.ascontiguousarray(pixels), number, self.time, self.duration, live)
-
-
-def _orientation_of(picture: av.VideoFrame) -> Orientation:
-    """Read the display matrix, with which phones turn and mirror their clips."""
-    matrix = picture.side_data.get("DISPLAYMATRIX")
-    if matrix is None:
-        return Orientation(False, False, False)
-    # A stored pixel (x, y) is shown at (a x + c y, b x + d y).
-    (a, b), (c, d) = np.frombuffer(bytes(matrix), np.int32).reshape(3, 3)[:2, :2].tolist()
-    return Orientation(True, b < 0, c < 0) if abs(b) > abs(a) else Orientation(False, d < 0, a < 0)

@@ -13,8 +13,8 @@ from av.container import OutputContainer
 from yolo_deploy.errors import InputError
 from yolo_deploy.files import staged
 from yolo_deploy.images.read import Pixels
-from yolo_deploy.video.frame import Frame
-from yolo_deploy.video.read import CONVERTER_THREADS, Video
+from yolo_deploy.video.frame import Frame, Video
+from yolo_deploy.video.read import CONVERTER_THREADS
 
 TICKS = 90_000  # a second, as in broadcasting: every usual frame rate divides it
 # Without B-frames, packets keep the order of the frames, and so their uneven durations.
