@@ -90,6 +90,11 @@ def test_a_clip_that_was_trimmed_by_an_edit_list_is_whole(tmp_path):
     assert_shows(first, picture(30))
 
 
+def test_a_fragmented_clip_with_reordered_frames_is_whole(tmp_path):
+    path = film(tmp_path / "a.mp4", muxer={"movflags": "dash"}, encoder={"bf": "3"})
+    assert len(list(frames(path))) == 50
+
+
 def test_an_avi_that_was_written_to_a_pipe_is_whole(tmp_path):
     path = film(tmp_path / "a.avi", codec="mpeg4", muxer={"seekable": "0"})
     assert path.read_bytes()[4:8] == b"\xff" * 4

@@ -39,6 +39,7 @@ NOISY_DECODERS = {"h264", "hevc"}
 PNG_DECODERS = {"png", "apng"}
 HARMLESS_ERROR = "unable to decode APP fields"  # about a JPEG's metadata, and common from webcams
 
+CODEC_DELAY = 0.15  # seconds that reordered frames or a sound codec may add to a stated duration
 SHORTEST_FRAME = 0.001  # seconds
 UNKNOWN_FRAME_COUNT = 2**30  # what FFmpeg writes in an AVI that it sends down a pipe
 # PyAV keeps its colour converter for good, and a forked child would wait for any threads of that.
@@ -194,7 +195,10 @@ class VideoFile(DecodedVideo):
         else:
             return None
         # Few containers record exactly how long their last frame is shown.
-        if reached >= stated - 1.5 * self._longest_frame:
+        slack = 1.5 * self._longest_frame
+        if kind in ("mov", "matroska"):  # FFmpeg also logs a cut in these, however short
+            slack = max(slack, CODEC_DELAY)
+        if reached >= stated - slack:
             return None
         return f"it ends after {reached:.2f} of {stated:.2f} s"
 
