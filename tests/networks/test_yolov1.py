@@ -10,7 +10,7 @@ from torch import nn
 import yolo_deploy
 from tests.helpers import write_scenes
 from yolo_deploy import YoloDeployError
-from yolo_deploy.identify.network import shapes
+from yolo_deploy.identification.network import shapes
 from yolo_deploy.networks.checkpoint import open_checkpoint, open_network
 from yolo_deploy.spec.spec import VOC_NAMES
 

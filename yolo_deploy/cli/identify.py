@@ -13,8 +13,12 @@ from yolo_deploy.datasets import read_labels
 from yolo_deploy.errors import InputError
 from yolo_deploy.extras import require
 from yolo_deploy.files import require_file, require_writable, staged
-from yolo_deploy.identify import Identification, identify_from_detections, identify_from_labels
-from yolo_deploy.identify.network import RawNetwork
+from yolo_deploy.identification import (
+    Identification,
+    identify_from_detections,
+    identify_from_labels,
+)
+from yolo_deploy.identification.network import RawNetwork
 from yolo_deploy.spec.dialects import to_toml
 from yolo_deploy.spec.kinds import FileKind
 from yolo_deploy.spec.names import read_names

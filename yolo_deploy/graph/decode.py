@@ -99,9 +99,9 @@ def _corners(
     dialect = spec.dialect
     counts = {"image": (1, 1), "cell": (spec.columns, spec.rows), "pixel": spec.size}
     units = {name: 1 / np.reshape(count, (2, 1, 1)) for name, count in counts.items()}
-    origin = np.stack([cell % spec.columns, cell // spec.columns])[:, None]
-    shift = 0.5 if dialect.centre_origin == "centre" else 0
-    centre = op.Add(op.Mul(offset, units[dialect.centre_unit]), (origin + shift) * units["cell"])
+    corner = np.stack([cell % spec.columns, cell // spec.columns])[:, None]
+    origin = {"corner": corner, "centre": corner + 0.5, "image": 0 * corner}[dialect.centre_origin]
+    centre = op.Add(op.Mul(offset, units[dialect.centre_unit]), origin * units["cell"])
     half = op.Mul(size, units[dialect.size_unit] / 2)
     return op.Concat(op.Sub(centre, half), op.Add(centre, half), axis=1)
 

@@ -1,4 +1,4 @@
-"""Building the network that the `model` option names, by running the user's own code.
+"""Importing the user's own code, which options such as `model` name as `FILE.py:NAME`.
 
 The project's folders are first on `sys.path` while its code is imported and the network is built.
 Afterwards its modules leave `sys.modules`, so the next project can have a `model.py` of its own.
@@ -11,13 +11,13 @@ import sys
 import sysconfig
 import threading
 import traceback
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import chdir, contextmanager, redirect_stdout
 from importlib import import_module
 from importlib.machinery import ModuleSpec, PathFinder
 from pathlib import Path
 from types import ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
@@ -44,6 +44,28 @@ def build_user_module(reference: str, arguments: Mapping[str, object]) -> Iterat
 
     Raises `InputError`, with the user's own line, if importing or calling the code fails.
     """
+    with _import_lock:
+        with imported(reference, "model") as code:
+            module = _build(code, arguments)
+        with _refusing_late_imports(code.folders, code.file):
+            yield module
+
+
+class UserCode(NamedTuple):
+    """A class or function of the user's, and where it came from."""
+
+    function: Callable[..., Any]
+    name: str
+    file: Path | None  # None if it was named by its module
+    folders: list[Path]  # those that were put on `sys.path`
+
+
+@contextmanager
+def imported(reference: str, option_name: str) -> Iterator[UserCode]:
+    """Import `FILE.py:NAME` or `package.module:NAME`. Its project is at hand inside the block.
+
+    Raises `InputError`, with the user's own line, if the import fails.
+    """
     location, _, name = (part.strip() for part in reference.rpartition(":"))
     if location.lower().endswith(".py") and _is_dotted_name(name):
         require_file(Path(location).expanduser())
@@ -54,7 +76,7 @@ def build_user_module(reference: str, arguments: Mapping[str, object]) -> Iterat
         search_paths = [[Path.cwd().resolve(), Path.cwd().resolve() / "src"]]
     else:
         raise InputError(
-            f"{option('model')} takes FILE.py:NAME or package.module:NAME, not {reference!r}"
+            f"{option(option_name)} takes FILE.py:NAME or package.module:NAME, not {reference!r}"
         )
 
     errors: list[BaseException] = []
@@ -68,10 +90,8 @@ def build_user_module(reference: str, arguments: Mapping[str, object]) -> Iterat
                 except (Exception, SystemExit) as error:
                     errors.append(error)
                     continue
-                module = _build(code, location, name, arguments)
-            with _refusing_late_imports(folders, file):
-                yield module
-            return
+                yield UserCode(_find(code, location, name), name, file, folders)
+                return
     raise _import_error(location, errors, search_paths[0]) from errors[0]
 
 
@@ -140,15 +160,18 @@ def _package(name: str, folders: Iterable[Path]) -> ModuleType:
     return importlib.util.module_from_spec(spec)
 
 
-def _build(
-    code: ModuleType, location: str, name: str, arguments: Mapping[str, object]
-) -> nn.Module:
-    """Call the class or function of this name. A ready-made network is taken as it is."""
+def _find(code: ModuleType, location: str, name: str) -> Callable[..., Any]:
     found: object = code
     for part in name.split("."):
         found = getattr(found, part, None)
     if not callable(found):
         raise InputError(f"{location} defines no class or function named {name}")
+    return found
+
+
+def _build(code: UserCode, arguments: Mapping[str, object]) -> nn.Module:
+    """Call the class or function. A ready-made network is taken as it is."""
+    found, name = code.function, code.name
     if isinstance(found, nn.Module) and not arguments:
         return found
     try:

@@ -94,9 +94,8 @@ def decode(output: Floats, spec: Spec) -> Grid:
         "pixel": np.array(spec.size),
     }
     row, column = np.divmod(np.arange(spec.cells), spec.columns)
-    origin = np.stack([column, row], axis=-1)[:, None]
-    if dialect.centre_origin == "centre":
-        origin = origin + 0.5
+    corner = np.stack([column, row], axis=-1)[:, None]
+    origin = {"corner": corner, "centre": corner + 0.5, "image": 0 * corner}[dialect.centre_origin]
     centre = origin / across["cell"] + offset / across[dialect.centre_unit]
     if dialect.size_sqrt:
         size = size**2

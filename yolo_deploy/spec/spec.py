@@ -19,7 +19,7 @@ VOC_NAMES = (
 
 BOX_FIELDS = ("x", "y", "w", "h", "conf")
 
-Filter = Literal["pillow", "opencv", "darknet"]
+Filter = Literal["pillow", "opencv", "darknet", "pillow-bicubic"]
 Groups = tuple[tuple[str, ...], ...]
 
 
@@ -50,7 +50,9 @@ class Dialect(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
 
     # The network sees (pixel / divisor - mean) / std.
     resize: Filter = "pillow"
+    float_resize: bool = False
     letterbox: bool = False
+    pad_first: bool = False
     letterbox_align: Literal["centre", "top-left"] = "centre"
     letterbox_rounding: Literal["nearest", "down"] = "nearest"
     pad_value: tuple[int, int, int] = (114, 114, 114)  # red, green, blue
@@ -69,7 +71,7 @@ class Dialect(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     size_activation: Literal["none", "clamp", "sigmoid", "exp"] | None = None
     conf_activation: Literal["none", "clamp", "sigmoid"] | None = None
     class_activation: Literal["none", "clamp", "sigmoid", "softmax"] = "none"
-    centre_origin: Literal["corner", "centre"] = "corner"
+    centre_origin: Literal["corner", "centre", "image"] = "corner"
     centre_unit: Literal["cell", "image"] = "cell"
     size_unit: Literal["cell", "image", "pixel"] = "image"
     size_sqrt: bool = False
@@ -97,6 +99,10 @@ class Dialect(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
             "`pad_value` must be from 0 to 255": all(0 <= pad <= 255 for pad in self.pad_value),
             '`channels = "grey"` takes one `mean` and one `std`': (
                 self.channels != "grey" or len({*zip(self.mean, self.std, strict=True)}) == 1
+            ),
+            "`pad_first` needs `letterbox = true`": self.letterbox or not self.pad_first,
+            '`centre_origin = "image"` needs `centre_unit = "image"`': (
+                self.centre_origin != "image" or self.centre_unit == "image"
             ),
             "`boxes` must be at least 1": self.boxes >= 1,
             "`divisor` must be positive": 0 < self.divisor < math.inf,

@@ -13,11 +13,18 @@ import numpy as np
 from msgspec import structs
 
 from yolo_deploy.errors import counted, option
-from yolo_deploy.identify import search_space
-from yolo_deploy.identify.geometry import FP32_NOISE, MOST_BOXES, ImageTarget
-from yolo_deploy.identify.network import OutputCache, RawNetwork, shapes
-from yolo_deploy.identify.search import Evidence, Fit, GetOutputs, Identification, OnStep, search
-from yolo_deploy.identify.search_space import (
+from yolo_deploy.identification import search_space
+from yolo_deploy.identification.geometry import FP32_NOISE, MOST_BOXES, ImageTarget
+from yolo_deploy.identification.network import OutputCache, RawNetwork, shapes
+from yolo_deploy.identification.search import (
+    Evidence,
+    Fit,
+    GetOutputs,
+    Identification,
+    OnStep,
+    search,
+)
+from yolo_deploy.identification.search_space import (
     DEFAULT,
     LIST_KEYS,
     changed,

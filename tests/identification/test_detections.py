@@ -15,9 +15,9 @@ from tests.random_dialects import (
     write_photos,
 )
 from yolo_deploy import InputError
-from yolo_deploy.identify import identify_from_detections
-from yolo_deploy.identify.detections import DetectionEvidence, find_list_rules
-from yolo_deploy.identify.search import search
+from yolo_deploy.identification import identify_from_detections
+from yolo_deploy.identification.detections import DetectionEvidence, find_list_rules
+from yolo_deploy.identification.search import search
 from yolo_deploy.spec import reference
 from yolo_deploy.spec.dialects import read_dialect, to_toml
 from yolo_deploy.spec.spec import Dialect, Size, Spec

@@ -12,7 +12,7 @@ from msgspec import structs
 from numpy.typing import NDArray
 
 from yolo_deploy.errors import InputError, option
-from yolo_deploy.identify.search_space import PREPROCESSING_KEYS, RESIZE_KEYS, Change, only
+from yolo_deploy.identification.search_space import PREPROCESSING_KEYS, RESIZE_KEYS, Change, only
 from yolo_deploy.images.preprocess import to_network_input
 from yolo_deploy.images.read import Pixels, read_picture
 from yolo_deploy.spec import reference

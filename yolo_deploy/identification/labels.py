@@ -17,11 +17,18 @@ from msgspec import structs
 
 from yolo_deploy.datasets.sample import Sample, class_names
 from yolo_deploy.errors import InputError, counted, listed, option
-from yolo_deploy.identify import search_space
-from yolo_deploy.identify.geometry import ImageTarget, nearest_cells
-from yolo_deploy.identify.network import OutputCache, RawNetwork, shapes
-from yolo_deploy.identify.search import Evidence, Fit, GetOutputs, Identification, OnStep, search
-from yolo_deploy.identify.search_space import LIST_KEYS, changed, product, values_of, variants
+from yolo_deploy.identification import search_space
+from yolo_deploy.identification.geometry import ImageTarget, nearest_cells
+from yolo_deploy.identification.network import OutputCache, RawNetwork, shapes
+from yolo_deploy.identification.search import (
+    Evidence,
+    Fit,
+    GetOutputs,
+    Identification,
+    OnStep,
+    search,
+)
+from yolo_deploy.identification.search_space import LIST_KEYS, changed, product, values_of, variants
 from yolo_deploy.images.preprocess import from_network_input, place
 from yolo_deploy.images.read import read_picture
 from yolo_deploy.measure.accuracy import (

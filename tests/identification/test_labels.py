@@ -5,7 +5,7 @@ import torch
 from tests.helpers import write_scenes, write_voc
 from tests.swatches import NAMES, Swatches
 from yolo_deploy.datasets import read_labels
-from yolo_deploy.identify import identify_from_labels
+from yolo_deploy.identification import identify_from_labels
 from yolo_deploy.spec.dialects import read_dialect
 from yolo_deploy.spec.spec import Size
 

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from yolo_deploy.identify.search_space import CENTRES, SIZES, Change, changed
+from yolo_deploy.identification.search_space import CENTRES, SIZES, Change, changed
 from yolo_deploy.images.preprocess import place
 from yolo_deploy.spec import reference
 from yolo_deploy.spec.reference import Floats, Ints
@@ -179,7 +179,8 @@ class _BoxFitter:
         # A new encoding goes here too, and into `search_space.CENTRES` or `SIZES`.
         cells = (self.spec.columns, self.spec.rows)[axis]
         across = {"image": 1, "cell": cells, "pixel": self.spec.size[axis]}
-        origin = self.origins[axis] + (0.5 if encoding["centre_origin"] == "centre" else 0)
+        corner = self.origins[axis]
+        origin = {"corner": corner, "centre": corner + 0.5, "image": 0}[encoding["centre_origin"]]
         offset = self.activated(encoding["centre_activation"])[pairs[:, 0]]
         centre = origin / cells + offset / across[encoding["centre_unit"]]
         size = self.activated(encoding["size_activation"])[pairs[:, 1]]

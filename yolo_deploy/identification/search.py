@@ -21,9 +21,9 @@ from typing import Any, ClassVar, NamedTuple
 
 from msgspec import structs
 
-from yolo_deploy.identify import search_space
-from yolo_deploy.identify.geometry import LABEL_MARGIN, ImageTarget, Proposal, propose
-from yolo_deploy.identify.search_space import (
+from yolo_deploy.identification import search_space
+from yolo_deploy.identification.geometry import LABEL_MARGIN, ImageTarget, Proposal, propose
+from yolo_deploy.identification.search_space import (
     LAYOUT_KEYS,
     PREPROCESSING_KEYS,
     changed,

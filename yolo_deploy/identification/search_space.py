@@ -66,9 +66,9 @@ LETTERBOXES = [
 ]
 CENTRES = product(
     centre_activation=["none", "sigmoid", "tanh"],
-    centre_origin=choices("centre_origin"),
+    centre_origin=["corner", "centre"],
     centre_unit=choices("centre_unit"),
-)
+) + product(centre_activation=["none", "sigmoid"], centre_origin=["image"], centre_unit=["image"])
 SIZES = product(
     size_activation=["none", "sigmoid"],
     size_sqrt=[False, True],
