@@ -43,22 +43,35 @@ def in_pillow(image, size):
     return np.asarray(Image.fromarray(image).resize(size, Image.Resampling.BILINEAR))
 
 
+def in_bicubic(image, size):
+    return np.asarray(Image.fromarray(image).resize(size))
+
+
 def in_opencv(image, size):
     import cv2  # which `make gpu-check` runs without
 
     return cv2.resize(image, size)
 
 
-def corner_aligned(image, size):
-    """Darknet's filter, unrounded."""
+def in_floats(image, size, method):
+    """Each filter in PyTorch, unrounded."""
+    how = {
+        "pillow": {"mode": "bilinear", "antialias": True},
+        "pillow-bicubic": {"mode": "bicubic", "antialias": True},
+        "opencv": {"mode": "bilinear"},
+        "darknet": {"mode": "bilinear", "align_corners": True},
+    }
     planes = torch.tensor(image).permute(2, 0, 1)[None].double()
-    resized = torch.nn.functional.interpolate(
-        planes, size[::-1], mode="bilinear", align_corners=True
-    )
+    resized = torch.nn.functional.interpolate(planes, size[::-1], **how[method])
     return resized[0].permute(1, 2, 0).numpy()
 
 
-LIBRARIES = {"pillow": in_pillow, "opencv": in_opencv, "darknet": corner_aligned}
+LIBRARIES = {
+    "pillow": in_pillow,
+    "pillow-bicubic": in_bicubic,
+    "opencv": in_opencv,
+    "darknet": lambda image, size: in_floats(image, size, "darknet"),
+}
 
 
 def assert_the_librarys(resized, image, size, method):

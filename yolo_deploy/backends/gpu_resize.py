@@ -16,14 +16,9 @@ from numba import cuda, types
 
 from yolo_deploy.backends import driver
 from yolo_deploy.backends.cuda_api import Cuda, Stream
-from yolo_deploy.images.preprocess import (
-    DARKNET_BITS,
-    PILLOW_BITS,
-    goes_down_first,
-    integer_taps,
-    place,
-)
+from yolo_deploy.images.preprocess import goes_down_first, place
 from yolo_deploy.images.read import Pixels
+from yolo_deploy.images.taps import FLOAT_BITS, PILLOW_BITS, integer_taps
 from yolo_deploy.spec.metadata import Metadata
 from yolo_deploy.spec.spec import Dialect, Size
 
@@ -31,7 +26,7 @@ THREADS_PER_BLOCK = 256
 FILTERS = ("pillow", "opencv", "darknet")
 PILLOW, OPENCV, DARKNET = range(len(FILTERS))
 PILLOW_HALF = 1 << PILLOW_BITS - 1
-DARKNET_HALF = 1 << 2 * DARKNET_BITS - 1
+DARKNET_HALF = 1 << 2 * FLOAT_BITS - 1
 
 Pointer = Any  # the kernel indexes a pointer like an array
 
@@ -139,7 +134,7 @@ def resize_kernel(
             target[byte] = (total + 2) >> 2
         else:
             raised = types.float32(total) + types.float32(DARKNET_HALF)
-            target[byte] = types.int64(raised) >> 2 * DARKNET_BITS
+            target[byte] = types.int64(raised) >> 2 * FLOAT_BITS
 
 
 @functools.cache

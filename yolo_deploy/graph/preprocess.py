@@ -6,7 +6,8 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from yolo_deploy.graph.builder import GraphBuilder, Value
-from yolo_deploy.images.preprocess import Taps, float_taps, place
+from yolo_deploy.images.preprocess import place
+from yolo_deploy.images.taps import Taps, float_taps
 from yolo_deploy.spec.spec import Dialect, Filter, Size
 
 SWAP_AXES = [0, 2, 1, 3]

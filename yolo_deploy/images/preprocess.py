@@ -1,8 +1,8 @@
 """From a caller's image to the network's input, and from the network's boxes back to that image.
 
-YOLOv1 projects train with one of three resizes: Pillow's, OpenCV's or Darknet's. One grey level
-moves scores by up to 0.02, so `resize` calls the project's own library. Its short cuts change no
-pixel, except the one that is asked for with `fast`.
+YOLOv1 projects train with Pillow's, OpenCV's or Darknet's resize. One grey level moves scores by up
+to 0.02, so `resize` calls the project's own library. Its short cuts change no pixel, except the one
+that is asked for with `fast`.
 """
 
 import importlib.util
@@ -13,7 +13,7 @@ import weakref
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
-from functools import cache, lru_cache
+from functools import cache, partial
 from itertools import pairwise
 from typing import Any, NamedTuple, TypeVar
 
@@ -23,8 +23,18 @@ from numpy.lib.stride_tricks import as_strided
 from numpy.typing import NDArray
 from PIL import Image
 
+from yolo_deploy.errors import InputError
 from yolo_deploy.extras import require
-from yolo_deploy.images.read import HostImage, Pixels, Turned, extent, pixels_of, size_of
+from yolo_deploy.images.read import (
+    MAX_PIXELS,
+    HostImage,
+    Pixels,
+    Turned,
+    extent,
+    pixels_of,
+    size_of,
+)
+from yolo_deploy.images.taps import PILLOW_FILTERS, float_taps
 from yolo_deploy.spec.spec import Dialect, Filter, Size
 
 # A smaller strip is not worth waking a thread for, and a larger one falls out of the CPU's cache.
@@ -32,15 +42,10 @@ LEAST_STRIP_PIXELS, MOST_STRIP_PIXELS = 80_000, 700_000
 SLIVER_ROWS = 10_000
 PILLOW_VERSION = tuple(map(int, PIL.__version__.split(".")[:2]))
 
-# The bits after the point in each filter's weights
-PILLOW_BITS, OPENCV_BITS, DARKNET_BITS = 22, 11, 16
-# An 8-bit pixel times a 16-bit weight fits FP32's 24 bits. So the sums are exact in any order,
-# and every runtime arrives at the same pixels.
-FLOAT_BITS = 16
-
 Boxes = NDArray[np.floating[Any]]
 Strip = Pixels | Image.Image  # an array is `[H, W]`, `[H, W, 3]` or `[H, W, 4]`
 Stretch = Callable[[Strip, Size], Pixels]
+Level = TypeVar("Level", np.uint8, np.float32)
 Piece = TypeVar("Piece")
 Output = TypeVar("Output")
 Tasks = queue.SimpleQueue[Callable[[], None] | None]
@@ -54,16 +59,63 @@ def to_network_input(
 ) -> Pixels:
     """Stretch or letterbox an RGB image to the network's input size, as the dialect says.
 
-    The `resizer` is `resize` by default. With `resample`, the pixels are those of the graph.
+    The `resizer` is `resize` by default. With `resample`, the pixels are those of the graph. A
+    dialect with `float_resize` uses no resizer: its pixels are `project_pixels`, rounded.
+
+    Raises:
+        InputError: The dialect pads first, and the padded image would be too large.
     """
-    (width, height), left, top, _, _ = place(size_of(image), input_size, dialect)
-    resized = (resizer or resize)(image, Size(width, height), dialect.resize)
-    if (width, height) == input_size:
-        return resized
-    padded = np.empty((input_size.height, input_size.width, 3), np.uint8)
-    padded[:] = np.full((input_size.width, 3), dialect.pad_value, np.uint8)  # whole rows are faster
-    padded[top : top + height, left : left + width] = resized
-    return padded
+    if dialect.float_resize:
+        return _rounded(project_pixels(pixels_of(image), input_size, dialect))
+    stretch = resizer or resize
+    return _framed(image, input_size, dialect, lambda x, size: stretch(x, size, dialect.resize))
+
+
+def project_pixels(image: Pixels, input_size: Size, dialect: Dialect) -> NDArray[np.float32]:
+    """The RGB grey levels `[H, W, 3]` that the dialect's own project gives to its normalisation.
+
+    They are unrounded where the project resizes floats, and else those of `to_network_input`.
+    If OpenCV is not installed, its filter comes from `resample`.
+    """
+    method = dialect.resize
+    if dialect.float_resize or method == "darknet":
+        return _framed(
+            image, input_size, dialect, lambda x, size: _in_floats(pixels_of(x), size, method)
+        )
+    lacks_library = method == "opencv" and importlib.util.find_spec("cv2") is None
+    pixels = to_network_input(image, input_size, dialect, resample if lacks_library else resize)
+    return pixels.astype(np.float32)
+
+
+def _framed(
+    image: HostImage,
+    input_size: Size,
+    dialect: Dialect,
+    stretch: Callable[[HostImage, Size], NDArray[Level]],
+) -> NDArray[Level]:
+    """Stretch an image, with the dialect's padding before or after."""
+    if dialect.pad_first:
+        canvas = canvas_for(size_of(image), input_size, dialect)
+        return stretch(_padded(pixels_of(image), canvas, dialect.pad_value), input_size)
+    size, left, top, _, _ = place(size_of(image), input_size, dialect)
+    return _padded(stretch(image, size), Canvas(input_size, left, top), dialect.pad_value)
+
+
+def _padded(image: NDArray[Level], canvas: "Canvas", colour: Sequence[int]) -> NDArray[Level]:
+    """The image on a canvas of this colour. An image that fills the canvas is not copied."""
+    (width, height), left, top = canvas
+    if size_of(image) == canvas.size:
+        return image
+    bottom, right = top + image.shape[0], left + image.shape[1]
+    # Whole rows are quick to copy, if their channels lie in memory in the image's own order.
+    order = -1 if image.strides[2] < 0 else 1
+    padded = np.empty((height, width, 3), image.dtype)
+    row = np.full((width, 3), colour[::order], image.dtype)
+    padded[:top] = padded[bottom:] = row
+    padded[top:bottom, :left] = row[:left]
+    padded[top:bottom, right:] = row[right:]
+    padded[top:bottom, left:right] = image[..., ::order]
+    return padded[..., ::order]
 
 
 def from_network_input(boxes: Boxes, original: Size, input_size: Size, dialect: Dialect) -> Boxes:
@@ -79,7 +131,7 @@ def from_network_input(boxes: Boxes, original: Size, input_size: Size, dialect: 
 
 
 class Placement(NamedTuple):
-    """Where the resized image lies in the network's input.
+    """Where the resized image lies in the network's input. One that was padded first fills it.
 
     An xyxy box in fractions of the input, times `scale` plus `shift`, is in fractions of the image.
     """
@@ -95,6 +147,11 @@ def place(image: Size, input_size: Size, dialect: Dialect) -> Placement:
     """A stretch fills the network's input. A letterbox fills as much as the proportions allow."""
     if not dialect.letterbox:
         return Placement(input_size, 0, 0)
+    if dialect.pad_first:
+        padded, left, top = canvas_for(image, input_size, dialect)
+        scale = (padded.width / image.width, padded.height / image.height)
+        shift = (-left / image.width, -top / image.height)
+        return Placement(input_size, 0, 0, scale * 2, shift * 2)
     ratio = min(input_size.width / image.width, input_size.height / image.height)
     width, height = ratio * image.width, ratio * image.height
     whole = round if dialect.letterbox_rounding == "nearest" else int
@@ -105,6 +162,38 @@ def place(image: Size, input_size: Size, dialect: Dialect) -> Placement:
     scale = (input_size.width / width, input_size.height / height)
     shift = (-left / width, -top / height)
     return Placement(size, left, top, scale * 2, shift * 2)
+
+
+class Canvas(NamedTuple):
+    """The size of a padded image, and where the image itself starts in it."""
+
+    size: Size
+    left: int
+    top: int
+
+
+def canvas_for(image: Size, input_size: Size, dialect: Dialect) -> Canvas:
+    """What is resized: the image, which `pad_first` pads to the proportions of the input.
+
+    Raises:
+        InputError: The padded image would have more than `MAX_PIXELS`.
+    """
+    if not dialect.pad_first:
+        return Canvas(image, 0, 0)
+    whole = round if dialect.letterbox_rounding == "nearest" else int
+    width = max(whole(image.height * input_size.width / input_size.height), image.width)
+    height = max(whole(image.width * input_size.height / input_size.width), image.height)
+    left, top = 0, 0
+    if dialect.letterbox_align == "centre":
+        left, top = (width - image.width) // 2, (height - image.height) // 2
+        if dialect.letterbox_rounding == "down":  # the margins are equal, so an odd pixel is lost
+            width, height = image.width + 2 * left, image.height + 2 * top
+    if width * height > MAX_PIXELS:
+        raise InputError(
+            f"the image is {image}, and the dialect's `pad_first` would pad it to "
+            f"{width}x{height}, which is more than {MAX_PIXELS:,} pixels; shrink or crop it"
+        )
+    return Canvas(Size(width, height), left, top)
 
 
 # The resize on the host
@@ -119,18 +208,19 @@ def resize(
 ) -> Pixels:
     """Stretch an RGB image. A packed array that already fits is returned uncopied.
 
-    With `fast`, Pillow's filter comes from a SIMD library, and is within one grey level.
+    With `fast`, Pillow's bilinear filter comes from a SIMD library, and is within one grey level.
     """
     threads = threads or ONE_THREAD
+    fast = fast and method == "pillow"
 
     def stretch(strip: Strip) -> Pixels:
         if size_of(strip) == size:
             return np.asarray(strip)
-        if method == "pillow":
+        if method in PILLOW_FILTERS:
             down_first = goes_down_first(size_of(strip), size, method)
             if fast or _strip_count(strip, threads) > 1 or is_sliver(size_of(strip), size):
-                return _two_passes(strip, size, down_first, fast, threads)
-            return _pillow(strip, size)
+                return _two_passes(strip, size, method, down_first, fast, threads)
+            return _pillow(strip, size, method)
         if method == "opencv":
             cv2 = require("cv2")
             return np.asarray(cv2.resize(np.asarray(strip), size, interpolation=cv2.INTER_LINEAR))
@@ -138,12 +228,12 @@ def resize(
 
     if not isinstance(image, Turned):
         return stretch(image) if isinstance(image, Image.Image) else _as_stored(image, stretch)
-    if method != "pillow":  # the other filters round a mirrored image differently
+    if method not in PILLOW_FILTERS:  # the other filters round a mirrored image differently
         return stretch(image.upright())
     # The small image is turned in place of the large one.
     down_first = goes_down_first(size_of(image), size, method) != image.sideways
     stored_size = Size(size.height, size.width) if image.sideways else size
-    small = _two_passes(image.stored, stored_size, down_first, fast, threads)
+    small = _two_passes(image.stored, stored_size, method, down_first, fast, threads)
     return pixels_of(Turned(Image.fromarray(small), image.orientation))
 
 
@@ -179,15 +269,18 @@ def _end(array: Pixels) -> int:
     return array.ctypes.data - origin + size
 
 
-def goes_down_first(source: Size, target: Size, method: Filter) -> bool:
+def goes_down_first(source: Size, target: Size, method: Filter, in_floats: bool = False) -> bool:
     """Whether the height is resized before the width. Only Pillow does so, by its version's rule.
 
-    Pillow rounds between its two passes, so their order can move a pixel by one grey level.
+    Pillow rounds between its two passes, so their order can move a pixel by one grey level. With
+    the bicubic filter it also clamps there, which can move a pixel at a sharp edge by more.
     """
-    if method == "pillow" and is_sliver(source, target):
+    if method not in PILLOW_FILTERS:
+        return False
+    if is_sliver(source, target):
         return True
     lost_columns, lost_rows = source.width - target.width, source.height - target.height
-    if method != "pillow" or lost_rows <= 0 or PILLOW_VERSION < (12, 2):
+    if in_floats or lost_rows <= 0 or PILLOW_VERSION < (12, 2):
         return False
     if PILLOW_VERSION < (13, 0):
         return source.height > 100 * source.width
@@ -204,17 +297,18 @@ def is_sliver(source: Size, target: Size) -> bool:
 
 
 def _two_passes(
-    image: Strip, size: Size, down_first: bool, fast: bool, threads: "Threads"
+    image: Strip, size: Size, method: Filter, down_first: bool, fast: bool, threads: "Threads"
 ) -> Pixels:
     """Pillow's resize, one axis at a time.
 
     The first pass has most of the work. The second is always exact, so that two errors of one grey
     level can never add up.
     """
-    first = _simd if fast and _has_simd() else _pillow
+    exact = partial(_pillow, method=method)
+    first: Stretch = _simd if fast and _has_simd() else exact
     if down_first:
-        return _across(_down(image, size.height, first, threads), size.width, _pillow, threads)
-    return _down(_across(image, size.width, first, threads), size.height, _pillow, threads)
+        return _across(_down(image, size.height, first, threads), size.width, exact, threads)
+    return _down(_across(image, size.width, first, threads), size.height, exact, threads)
 
 
 def _across(image: Strip, new_width: int, stretch: Stretch, threads: "Threads") -> Pixels:
@@ -261,13 +355,13 @@ def _channels(image: Strip) -> tuple[int, ...]:
     return image.shape[2:] if isinstance(image, np.ndarray) else (3,)
 
 
-def _pillow(image: Strip, size: Size) -> Pixels:
+def _pillow(image: Strip, size: Size, method: Filter) -> Pixels:
     if isinstance(image, np.ndarray):
         # As RGBA, the colours would be multiplied by the fourth channel.
         mode = {(): "L", (3,): "RGB", (4,): "RGBX"}[image.shape[2:]]
         memory = np.ascontiguousarray(image)
         image = Image.frombuffer(mode, size_of(image), memory, "raw", mode, 0, 1)
-    return np.asarray(image.resize(size, Image.Resampling.BILINEAR))
+    return np.asarray(image.resize(size, PILLOW_FILTERS[method]))
 
 
 @cache
@@ -348,14 +442,28 @@ def _serve(tasks: Tasks) -> None:
 ONE_THREAD = Threads()
 
 
-# The filters as tables of weights, for the graph and the GPU. docs/formats.md gives their rules.
+# The resize as weighted sums, which is how the graph and the GPU compute it
 
 
 def resample(image: Pixels, size: Size, method: Filter) -> Pixels:
-    """Resize as the graph does: across, then down. Only Pillow rounds between the two.
+    """Resize as the graph does, to within one grey level of the library's own result."""
+    if method == "pillow-bicubic":  # the graph is exact
+        return resize(image, size, method)
+    return _rounded(_weighted_sums(image, size, method, round_between=method == "pillow"))
 
-    The result is within one grey level of the library's own.
-    """
+
+def _in_floats(image: Pixels, size: Size, method: Filter) -> NDArray[np.float32]:
+    """Resize with no rounding to grey levels."""
+    if goes_down_first(size_of(image), size, method, in_floats=True):
+        sideways = _weighted_sums(image.swapaxes(0, 1), Size(size.height, size.width), method)
+        return np.ascontiguousarray(sideways.swapaxes(0, 1))
+    return _weighted_sums(image, size, method)
+
+
+def _weighted_sums(
+    image: Pixels, size: Size, method: Filter, round_between: bool = False
+) -> NDArray[np.float32]:
+    """Resize across, and then down."""
     across = float_taps(image.shape[1], size.width, method)
     down = float_taps(image.shape[0], size.height, method)
     channels = math.prod(image.shape[2:])
@@ -366,54 +474,13 @@ def resample(image: Pixels, size: Size, method: Filter) -> Pixels:
     columns = channels * across.source.repeat(channels, axis=1) + channel
     weights = across.weight.repeat(channels, axis=1)
     wide = np.einsum("htw,tw->hw", values.take(columns, axis=1), weights)
-    if method == "pillow":
+    if round_between:
         wide = np.floor(wide + 0.5)
     terms = wide[place.reshape(down.source.shape)] * down.weight[..., None]
-    resized: Pixels = (terms.sum(0) + 0.5).astype(np.uint8)
+    resized: NDArray[np.float32] = terms.sum(0)
     return resized.reshape(size.height, size.width, *image.shape[2:])
 
 
-class Taps(NamedTuple):
-    """Output position i is the sum over t of `input[source[t, i]] * weight[t, i]`."""
-
-    source: NDArray[np.int64]
-    weight: NDArray[Any]
-
-
-def integer_taps(source: int, target: int, method: Filter) -> Taps:
-    """The filter along one axis, with its library's whole-number weights. The GPU uses these."""
-    if method == "pillow":
-        index, weight = _triangle(source, target, method)
-        weight = np.floor(weight * 2**PILLOW_BITS + 0.5)
-    elif method == "opencv":
-        index, weight = _triangle(source, target, method, np.float32)
-        weight = np.round(weight * 2**OPENCV_BITS)
-    else:
-        index, weight = float_taps(source, target, method)
-        weight = weight * 2**DARKNET_BITS
-    return Taps(index, weight.astype(np.int32))
-
-
-@lru_cache(maxsize=64)
-def float_taps(source: int, target: int, method: Filter) -> Taps:
-    """The filter along one axis, with FP32 weights for the graph. The cached result is shared."""
-    index, weight = _triangle(source, target, method)
-    # Rounding the running sum makes the rounded weights add up to exactly 1.
-    running = np.round(weight.cumsum(0) * 2**FLOAT_BITS) / 2**FLOAT_BITS
-    return Taps(index, np.diff(running, axis=0, prepend=0).astype(np.float32))
-
-
-def _triangle(source: int, target: int, method: Filter, dtype: type = np.float64) -> Taps:
-    """Unrounded weights, from centres of this type. Pillow widens the triangle as it shrinks."""
-    scale = source / target
-    radius = max(scale, 1.0) if method == "pillow" else 1.0
-    if method == "darknet":
-        centre = np.linspace(0, source - 1, target)
-    else:
-        centre = ((np.arange(target) + 0.5) * scale - 0.5).astype(dtype).astype(np.float64)
-    first = np.floor(centre - radius).astype(np.int64) + 1
-    index = first + np.arange(int(np.ceil(2 * radius)))[:, None]
-    weight = np.maximum(1 - np.abs(index - centre) / radius, 0)
-    if method == "pillow":  # the others repeat the pixels at the edge
-        weight *= (index >= 0) & (index < source)
-    return Taps(index.clip(0, source - 1), weight / weight.sum(0))
+def _rounded(levels: NDArray[np.float32]) -> Pixels:
+    """The nearest grey levels. The bicubic filter can overshoot them."""
+    return (levels + 0.5).clip(0, 255).astype(np.uint8)
