@@ -55,12 +55,28 @@ def test_it_gives_the_hosts_pixels_on_camera_frames(method, size):
     target=SIZES,
     align=st.sampled_from(["centre", "top-left"]),
     rounding=st.sampled_from(["nearest", "down"]),
+    pad_first=st.booleans(),
+    floats=st.booleans(),
 )
-def test_its_letterbox_is_the_hosts(method, source, target, align, rounding):
+def test_its_letterbox_is_the_hosts(method, source, target, align, rounding, pad_first, floats):
+    if pad_first:  # a sliver of an input would pad the image to a million pixels
+        target = Size(max(target.width, 20), max(target.height, 20))
     placing = {"letterbox_align": align, "letterbox_rounding": rounding, "pad_value": (9, 99, 255)}
+    placing |= {"pad_first": pad_first, "float_resize": floats}
     image, dialect = noise(*source), Dialect(name="box", resize=method, letterbox=True, **placing)
     expected = to_network_input(image, target, dialect)
     np.testing.assert_array_equal(in_kernel(image, target, dialect), expected)
+
+
+@pytest.mark.parametrize("method", LIBRARIES)
+@pytest.mark.parametrize(
+    ("size", "pad_first"), [((1280, 720), False), ((501, 1000), True), ((2, 20_000), False)]
+)
+def test_its_float_resize_is_the_hosts(method, size, pad_first):
+    keys = {"letterbox": pad_first, "pad_first": pad_first, "float_resize": True}
+    image, frame, dialect = noise(*size), Size(448, 224), Dialect(name="f", resize=method, **keys)
+    expected = to_network_input(image, frame, dialect)
+    np.testing.assert_array_equal(in_kernel(image, frame, dialect), expected)
 
 
 def test_every_architecture_that_an_engine_is_built_for_is_named():
@@ -82,4 +98,4 @@ def test_it_compiles_to_a_kernel_with_one_64_bit_parameter_for_each_argument(mon
     compile_kernel.__wrapped__("7.5")
     count = len(inspect.signature(resize_kernel).parameters)
     assert re.findall(r"\.param \.(\w+) \w+_param_\d+", programs[0]) == ["u64"] * count
-    assert "fma" not in programs[0]  # which would round darknet's sums otherwise than the host
+    assert "fma" not in programs[0]  # which would round the sums in floats otherwise than the host

@@ -10,10 +10,11 @@ import pytest
 from PIL import Image
 
 import yolo_deploy
+from tests.frames import LIBRARIES
 from tests.helpers import DATA, ROOT
 from tests.swatches import scene
-from yolo_deploy.images.preprocess import resize
-from yolo_deploy.spec.spec import Size
+from yolo_deploy.images.preprocess import to_network_input
+from yolo_deploy.spec.spec import Dialect, Size
 
 RECIPE = ROOT / "runtimes" / "node"
 RESIZE_EACH = """
@@ -44,8 +45,10 @@ def assert_the_runners_boxes(model, files):
             np.testing.assert_allclose(line["xyxy"], expected.xyxy, atol=0.02)
 
 
-@pytest.mark.parametrize("method", ["pillow", "opencv", "darknet"])
-def test_the_documented_resizes_give_the_runners_pixels(method):
+@pytest.mark.parametrize("floats", [False, True])
+@pytest.mark.parametrize("method", LIBRARIES)
+def test_the_documented_resizes_give_the_runners_pixels(method, floats):
+    dialect = Dialect(name="plain", resize=method, float_resize=floats)
     rng = np.random.default_rng(0)
     sizes = [
         *rng.integers(1, 70, (60, 4)).tolist(),
@@ -57,13 +60,14 @@ def test_the_documented_resizes_give_the_runners_pixels(method):
     for width, height, *target in sizes:
         pixels = rng.integers(0, 256, (height, width, 3), np.uint8)
         image = {"data": pixels.ravel().tolist(), "width": width, "height": height}
-        calls.append([image, *target, method])
-        expected.append(resize(pixels, Size(*target), method).ravel())
+        calls.append([image, *target, method, floats])
+        expected.append(to_network_input(pixels, Size(*target), dialect).ravel())
     actual = node("--input-type=module", "--eval", RESIZE_EACH, given=json.dumps(calls))
     errors = np.abs(np.hstack(actual) - np.hstack(expected))
-    assert errors.max() <= 1
-    if method != "pillow" or int(PIL.__version__.split(".")[0]) >= 13:
-        assert not errors.any()  # an older Pillow takes its two passes in another order
+    if floats or "pillow" not in method or int(PIL.__version__.split(".")[0]) >= 13:
+        assert not errors.any()
+    elif method == "pillow":  # an older Pillow takes its two passes in another order
+        assert errors.max() <= 1
 
 
 def test_the_bundled_model_on_photos(bundled_onnx, photos, tmp_path):
@@ -79,6 +83,9 @@ def test_the_bundled_model_on_photos(bundled_onnx, photos, tmp_path):
     [
         {"resize": "opencv"},
         {"resize": "darknet", "letterbox_align": "top-left", "letterbox_rounding": "down"},
+        {"resize": "opencv", "pad_first": True, "letterbox_rounding": "down"},
+        {"resize": "pillow-bicubic", "pad_first": True, "float_resize": True},
+        {"pad_first": True, "letterbox_align": "top-left"},
     ],
 )
 def test_a_letterbox(tmp_path, framing):

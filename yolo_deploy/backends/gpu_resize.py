@@ -16,17 +16,19 @@ from numba import cuda, types
 
 from yolo_deploy.backends import driver
 from yolo_deploy.backends.cuda_api import Cuda, Stream
-from yolo_deploy.images.preprocess import goes_down_first, place
+from yolo_deploy.images.preprocess import canvas_for, goes_down_first, place
 from yolo_deploy.images.read import Pixels
-from yolo_deploy.images.taps import FLOAT_BITS, PILLOW_BITS, integer_taps
+from yolo_deploy.images.taps import FLOAT_BITS, PILLOW_BITS, Taps, integer_taps
 from yolo_deploy.spec.metadata import Metadata
 from yolo_deploy.spec.spec import Dialect, Size
 
 THREADS_PER_BLOCK = 256
-FILTERS = ("pillow", "opencv", "darknet")
-PILLOW, OPENCV, DARKNET = range(len(FILTERS))
+# The kinds of arithmetic, and the one that each filter uses without `float_resize`
+PILLOW, OPENCV, FLOATS = range(3)
+ARITHMETIC = {"pillow": PILLOW, "pillow-bicubic": PILLOW, "opencv": OPENCV, "darknet": FLOATS}
+IN_PADDING = -1  # the source index of a tap that lies outside the image; it has every bit set
 PILLOW_HALF = 1 << PILLOW_BITS - 1
-DARKNET_HALF = 1 << 2 * FLOAT_BITS - 1
+FLOAT_HALF = 1 << 2 * FLOAT_BITS - 1
 
 Pointer = Any  # the kernel indexes a pointer like an array
 
@@ -64,14 +66,24 @@ def kernel_parameters(
     image: Size, target: Size, dialect: Dialect
 ) -> tuple[Pixels, tuple[int, ...]]:
     """The bytes of the kernel's `taps`, and its arguments from `target_width` on."""
+    method, in_floats = dialect.resize, dialect.float_resize
+    canvas = canvas_for(image, target, dialect)
     size, left, top, _, _ = place(image, target, dialect)
-    across = integer_taps(image.width, size.width, dialect.resize)
-    down = integer_taps(image.height, size.height, dialect.resize)
-    table = np.concatenate([np.transpose(taps).ravel() for taps in (across, down)], dtype=np.int32)
+    across = integer_taps(canvas.size.width, size.width, method, in_floats)
+    down = integer_taps(canvas.size.height, size.height, method, in_floats)
+    both = _in_image(across, canvas.left, image.width), _in_image(down, canvas.top, image.height)
+    table = np.concatenate([np.transpose(taps).ravel() for taps in both], dtype=np.int32)
     padding = int.from_bytes(dialect.pad_value, "little")
-    down_first = int(goes_down_first(image, size, dialect.resize))
-    method = FILTERS.index(dialect.resize), len(across.weight), len(down.weight), down_first
-    return table.view(np.uint8), (*target, left, top, *size, padding, *method)
+    arithmetic = FLOATS if in_floats else ARITHMETIC[method]
+    down_first = int(goes_down_first(canvas.size, size, method, in_floats))
+    passes = arithmetic, len(across.weight), len(down.weight), down_first
+    return table.view(np.uint8), (*target, left, top, *size, padding, *passes)
+
+
+def _in_image(taps: Taps, start: int, length: int) -> Taps:
+    """Taps on a padded image as taps on the image itself, so that no padded copy is needed."""
+    index = taps.source - start
+    return Taps(np.where((index >= 0) & (index < length), index, IN_PADDING), taps.weight)
 
 
 def resize_kernel(
@@ -89,7 +101,7 @@ def resize_kernel(
     width: int,
     height: int,
     padding: int,
-    method: int,
+    arithmetic: int,
     taps_across: int,
     taps_down: int,
     down_first: int,
@@ -99,14 +111,15 @@ def resize_kernel(
     The image's first red byte is `pixels[origin]`. It is resized to `width` by `height`, placed
     at `left` and `top`, and surrounded by the colour `padding`, whose lowest byte is red. `taps`
     holds pairs of a source index and a weight: `taps_across` pairs for each column of the result,
-    and then `taps_down` pairs for each row.
+    and then `taps_down` pairs for each row. A tap that is `IN_PADDING` reads that colour.
     """
     for byte in range(cuda.grid(1), 3 * target_width * target_height, cuda.gridsize(1)):
         channel = byte % 3
         x = byte // 3 % target_width - left
         y = byte // 3 // target_width - top
+        pad = (padding >> 8 * channel) & 255
         if not (0 <= x < width and 0 <= y < height):
-            target[byte] = (padding >> 8 * channel) & 255
+            target[byte] = pad
             continue
 
         across = x * taps_across, taps_across, pixel_step
@@ -116,25 +129,30 @@ def resize_kernel(
 
         total = 0
         for outer in range(outer_start, outer_start + outer_count):
-            line = origin + channel * channel_step + taps[2 * outer] * outer_step
+            line = taps[2 * outer]
+            start = origin + channel * channel_step + line * outer_step
             value = 0
             for inner in range(inner_start, inner_start + inner_count):
-                value += pixels[line + taps[2 * inner] * inner_step] * taps[2 * inner + 1]
+                index = taps[2 * inner]
+                pixel = pad if (line | index) == IN_PADDING else pixels[start + index * inner_step]
+                value += pixel * taps[2 * inner + 1]
             weight = taps[2 * outer + 1]
-            if method == PILLOW:
-                total += min((value + PILLOW_HALF) >> PILLOW_BITS, 255) * weight
-            elif method == OPENCV:
+            if arithmetic == PILLOW:
+                total += min(max((value + PILLOW_HALF) >> PILLOW_BITS, 0), 255) * weight
+            elif arithmetic == OPENCV:
                 total += ((value >> 4) * weight) >> 16
             else:  # each product and each sum is rounded to FP32, as on the host
                 total += types.int64(types.float32(value * weight))
+                total = types.int64(types.float32(total))
 
-        if method == PILLOW:
-            target[byte] = min((total + PILLOW_HALF) >> PILLOW_BITS, 255)
-        elif method == OPENCV:
-            target[byte] = (total + 2) >> 2
+        if arithmetic == PILLOW:
+            level = (total + PILLOW_HALF) >> PILLOW_BITS
+        elif arithmetic == OPENCV:
+            level = (total + 2) >> 2
         else:
-            raised = types.float32(total) + types.float32(DARKNET_HALF)
-            target[byte] = types.int64(raised) >> 2 * FLOAT_BITS
+            raised = types.float32(total) + types.float32(FLOAT_HALF)
+            level = types.int64(raised) >> 2 * FLOAT_BITS
+        target[byte] = min(max(level, 0), 255)
 
 
 @functools.cache

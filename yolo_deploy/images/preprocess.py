@@ -65,7 +65,7 @@ def to_network_input(
     Raises:
         InputError: The dialect pads first, and the padded image would be too large.
     """
-    if dialect.float_resize:
+    if dialect.float_resize and size_of(image) != input_size:
         return _rounded(project_pixels(pixels_of(image), input_size, dialect))
     stretch = resizer or resize
     return _framed(image, input_size, dialect, lambda x, size: stretch(x, size, dialect.resize))
@@ -172,11 +172,13 @@ class Canvas(NamedTuple):
     top: int
 
 
-def canvas_for(image: Size, input_size: Size, dialect: Dialect) -> Canvas:
+def canvas_for(
+    image: Size, input_size: Size, dialect: Dialect, max_pixels: int | None = None
+) -> Canvas:
     """What is resized: the image, which `pad_first` pads to the proportions of the input.
 
     Raises:
-        InputError: The padded image would have more than `MAX_PIXELS`.
+        InputError: The padded image would have more than `max_pixels` or `MAX_PIXELS`.
     """
     if not dialect.pad_first:
         return Canvas(image, 0, 0)
@@ -188,10 +190,10 @@ def canvas_for(image: Size, input_size: Size, dialect: Dialect) -> Canvas:
         left, top = (width - image.width) // 2, (height - image.height) // 2
         if dialect.letterbox_rounding == "down":  # the margins are equal, so an odd pixel is lost
             width, height = image.width + 2 * left, image.height + 2 * top
-    if width * height > MAX_PIXELS:
+    if width * height > (limit := min(max_pixels or MAX_PIXELS, MAX_PIXELS)):
         raise InputError(
             f"the image is {image}, and the dialect's `pad_first` would pad it to "
-            f"{width}x{height}, which is more than {MAX_PIXELS:,} pixels; shrink or crop it"
+            f"{width}x{height}, which is over the limit of {limit:,} pixels. Scale it down."
         )
     return Canvas(Size(width, height), left, top)
 

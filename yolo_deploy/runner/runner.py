@@ -22,7 +22,13 @@ from yolo_deploy.backends.gpu_frames import GpuFrame, is_tensor
 from yolo_deploy.cores import usable_cores
 from yolo_deploy.errors import InputError, YoloDeployError, option
 from yolo_deploy.images.detections import Detections
-from yolo_deploy.images.preprocess import Threads, from_network_input, resize, to_network_input
+from yolo_deploy.images.preprocess import (
+    Threads,
+    canvas_for,
+    from_network_input,
+    resize,
+    to_network_input,
+)
 from yolo_deploy.images.read import (
     Color,
     HostImage,
@@ -309,6 +315,8 @@ class Runner:
                 f"the image is {original}, and this model takes only {source_size}, "
                 f"which is its {option('source_size')}"
             )
+        if self.spec.dialect.pad_first:  # the limit holds for the padded image too
+            canvas_for(original, self._input_size, self.spec.dialect, self.max_pixels)
         if isinstance(rgb, GpuFrame):
             return Prepared(rgb, original)
         if self._resizing_gpu is not None:
