@@ -3,9 +3,10 @@
 import json
 
 import numpy as np
+from msgspec import structs
 from PIL import Image
 
-from yolo_deploy.images.preprocess import from_network_input, to_network_input
+from yolo_deploy.images.preprocess import from_network_input, project_pixels, to_network_input
 from yolo_deploy.spec import reference
 from yolo_deploy.spec.spec import BOX_FIELDS, Dialect, Size, Spec
 
@@ -24,7 +25,8 @@ def random_layout(rng):
     return tuple(groups)
 
 
-def random_spec(rng):
+def random_spec(rng, rare_keys=False):
+    """With `rare_keys`, it may also have what no built-in dialect has, such as `pad_first`."""
     channels = pick(rng, "rgb", "rgb", "bgr", "grey")
     mean, std = (
         np.resize(rng.uniform(*span, 1 if channels == "grey" else 3).round(3), 3).tolist()
@@ -72,11 +74,23 @@ def random_spec(rng):
         iou=round(rng.uniform(0.1, 0.7), 2),
     )
     columns, rows = pick(rng, (4, 4), (5, 5), (6, 3))
+    names = tuple("abcdefg"[: pick(rng, 1, 3, 4, 7)])
     return Spec(
-        dialect=dialect,
-        names=tuple("abcdefg"[: pick(rng, 1, 3, 4, 7)]),
+        dialect=with_rare_keys(dialect, rng) if rare_keys else dialect,
+        names=names,
         grid=columns if columns == rows else (columns, rows),
         size=Size(CELL * columns, CELL * rows),
+    )
+
+
+def with_rare_keys(dialect, rng):
+    in_image = {"centre_origin": "image", "centre_unit": "image"}
+    return structs.replace(
+        dialect,
+        resize=pick(rng, *[dialect.resize] * 3, "pillow-bicubic"),
+        float_resize=pick(rng, False, False, True),
+        pad_first=pick(rng, False, dialect.letterbox),
+        **pick(rng, {}, {}, {}, in_image),
     )
 
 
@@ -121,7 +135,8 @@ def write_photos(folder, rng, count):
 
 
 def outputs_of(network, spec, photos):
-    frames = [to_network_input(Image.open(path), spec.size, spec.dialect) for path in photos]
+    resize = project_pixels if spec.dialect.float_resize else to_network_input
+    frames = [resize(np.asarray(Image.open(path)), spec.size, spec.dialect) for path in photos]
     return network.run(reference.normalise(np.stack(frames), spec.dialect))
 
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from functools import lru_cache
 from pathlib import Path
-from typing import Protocol
+from typing import Any, Protocol
 
 import numpy as np
 from msgspec import structs
@@ -13,8 +13,8 @@ from numpy.typing import NDArray
 
 from yolo_deploy.errors import InputError, option
 from yolo_deploy.identification.search_space import PREPROCESSING_KEYS, RESIZE_KEYS, Change, only
-from yolo_deploy.images.preprocess import to_network_input
-from yolo_deploy.images.read import Pixels, read_picture
+from yolo_deploy.images.preprocess import project_pixels, to_network_input
+from yolo_deploy.images.read import pixels_of, read_picture
 from yolo_deploy.spec import reference
 from yolo_deploy.spec.dialects import DialectFile
 from yolo_deploy.spec.fitting import BOX_COUNTS, fit, likely_grids
@@ -71,8 +71,10 @@ class OutputCache:
                 self._outputs[preprocessing, image] = output
         return [self._outputs[preprocessing, image] for image in images]
 
-    def _resize(self, image: Path, dialect: Dialect) -> Pixels:
-        return to_network_input(read_picture(image), self.network.size, dialect)
+    def _resize(self, image: Path, dialect: Dialect) -> NDArray[Any]:
+        """A resize in floats stays unrounded, so that the right dialect fits exactly."""
+        resize = project_pixels if dialect.float_resize else to_network_input
+        return resize(pixels_of(read_picture(image)), self.network.size, dialect)
 
 
 def shapes(network: RawNetwork, names: Sequence[str] | None, least_classes: int = 1) -> list[Spec]:

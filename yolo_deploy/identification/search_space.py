@@ -16,8 +16,8 @@ from yolo_deploy.spec.spec import Dialect, Size, Spec
 
 Change = dict[str, Any]  # some keys of a dialect, with new values
 
-LETTERBOX_KEYS = ("letterbox", "letterbox_align", "letterbox_rounding", "pad_value")
-RESIZE_KEYS = ("resize", *LETTERBOX_KEYS)
+LETTERBOX_KEYS = ("letterbox", "pad_first", "letterbox_align", "letterbox_rounding", "pad_value")
+RESIZE_KEYS = ("resize", "float_resize", *LETTERBOX_KEYS)
 PREPROCESSING_KEYS = (*RESIZE_KEYS, "channels", "divisor", "mean", "std")
 LAYOUT_KEYS = ("boxes", "layout", "box_order", "channels_first")
 LIST_KEYS = (
@@ -61,7 +61,7 @@ GREY_SCALES = [
     normalisation(1.0, [0], [1]),
 ]
 LETTERBOXES = [
-    {"letterbox": False},
+    {"letterbox": False, "pad_first": False},
     *product(letterbox=[True], letterbox_align=choices("letterbox_align")),
 ]
 CENTRES = product(
@@ -195,10 +195,14 @@ def nearby_normalisations(dialect: Dialect) -> list[Change]:
 def preprocessing_changes(dialect: Dialect, *, nearby: bool = False) -> list[Change]:
     """Each single change to the preprocessing or, if `nearby`, only those that are small."""
     changes = [*LETTERBOXES, *product(resize=choices("resize"))]
+    if nearby:  # under one grey level, which is too little to tell the user of as a rival
+        changes += product(float_resize=[False, True])
     changes += nearby_normalisations(dialect) if nearby else normalisations(dialect)
     changes += channel_changes(dialect)
     if dialect.letterbox:
-        changes += product(letterbox_rounding=choices("letterbox_rounding"))
+        changes += product(
+            pad_first=[False, True], letterbox_rounding=choices("letterbox_rounding")
+        )
         changes += product(pad_value=PAD_VALUES[:3] if nearby else PAD_VALUES)
     return changes
 

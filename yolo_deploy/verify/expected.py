@@ -13,10 +13,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from msgspec import structs
+from numpy.typing import NDArray
 
 from yolo_deploy.errors import InputError, counted, option
-from yolo_deploy.images.preprocess import resample, resize, to_network_input
-from yolo_deploy.images.read import Pixels, read_picture
+from yolo_deploy.images.preprocess import project_pixels, resample, resize, to_network_input
+from yolo_deploy.images.read import read_picture
 from yolo_deploy.spec.dialects import choices
 from yolo_deploy.spec.metadata import Expected, Metadata
 from yolo_deploy.spec.reference import Floats
@@ -46,8 +47,13 @@ class Rival(NamedTuple):
     fits_better: bool
 
 
-def check_expected(network: Baseline, metadata: Metadata, expected: ExpectedFile) -> Expected:
+def check_expected(
+    network: Baseline, metadata: Metadata, expected: ExpectedFile, takes_floats: bool = False
+) -> Expected:
     """Run the network on the file's photos, read it as `metadata` says, and return the record.
+
+    If the network `takes_floats`, a dialect with `float_resize` is judged on unrounded pixels. The
+    record's figures are always for whole grey levels, which is what an artifact takes.
 
     Raises `InputError`, saying what differs, unless that gives all the user's detections and no
     others, or if the file cannot test the dialect.
@@ -67,23 +73,27 @@ def check_expected(network: Baseline, metadata: Metadata, expected: ExpectedFile
         spec = structs.replace(spec, dialect=structs.replace(spec.dialect, iou=fixed[1]))
 
     decoded = [_decode(network, metadata, photo) for photo in expected.photos]
-    comparison = Comparison(decoded)
+    comparison = in_artifact = Comparison(decoded)
+    if takes_floats and spec.dialect.float_resize:
+        comparison = Comparison([_rerun(network, each, spec.dialect, True) for each in decoded])
     if wrong := comparison.wrong_values():
         where = f"the largest error is in {comparison.worst_photo.path.name}"
         raise _failed(expected, f"{describe_values(wrong, comparison)}; {where}")
     lists = _check_lists(comparison, spec, expected)
+    if comparison is not in_artifact:
+        lists = in_artifact.lists(spec.dialect)
 
-    open_keys = _check_preprocessing(network, comparison, spec, expected)
+    open_keys = _check_preprocessing(network, comparison, spec, expected, takes_floats)
     open_keys += untested_rules(comparison, spec)
     return Expected(
         file=expected.path.name,
         network=network.name,
         images=len(decoded),
         boxes=lists.same,
-        near_ties=lists.near_ties,
+        near_ties=lists.near_ties + lists.missing + lists.extra,  # only rounding can cause those
         conf=round(comparison.threshold(spec.dialect), 4),
-        score_error=comparison.score_error,
-        box_error=comparison.box_error,
+        score_error=in_artifact.score_error,
+        box_error=in_artifact.box_error,
         untested=tuple(dict.fromkeys(open_keys)),
     )
 
@@ -152,15 +162,21 @@ def _check_lists(comparison: Comparison, spec: Spec, expected: ExpectedFile) -> 
 
 
 def _check_preprocessing(
-    network: Baseline, comparison: Comparison, spec: Spec, expected: ExpectedFile
+    network: Baseline,
+    comparison: Comparison,
+    spec: Spec,
+    expected: ExpectedFile,
+    takes_floats: bool,
 ) -> list[str]:
     """Fail if another way to feed the network fits better. Return the keys that stay open."""
     # A slightly wrong mean or std looks just like noise.
     open_keys = ["divisor", "mean", "std"] if comparison.score_error > NO_NOISE else []
     if network.size != spec.size:  # a graph that resizes its input cannot be fed in another way
         return [*preprocessing_values(spec.dialect), *open_keys]
-    rivals = preprocessing_rivals(network, comparison.photos, spec)
-    if better := next((rival for rival in rivals if rival.fits_better), None):
+    rivals = preprocessing_rivals(network, comparison.photos, spec, takes_floats)
+    for better in (rival for rival in rivals if rival.fits_better):
+        if (better.key, better.value) == ("float_resize", True):
+            continue  # the artifact would round its pixels all the same
         setting = f"{better.key} = {json.dumps(better.value)}"
         raise _failed(expected, f"the dialect comes near, but `{setting}` comes much nearer")
     return [rival.key for rival in rivals] + open_keys
@@ -169,16 +185,18 @@ def _check_preprocessing(
 def preprocessing_values(dialect: Dialect) -> dict[str, Sequence[Any]]:
     """The values to try for each key that changes the pixels which the network is given."""
     values: dict[str, Sequence[Any]] = {"resize": choices("resize"), "letterbox": [False, True]}
+    if dialect.resize != "darknet":  # which resizes floats either way
+        values["float_resize"] = [False, True]
     if dialect.channels != "grey":
         values["channels"] = ["rgb", "bgr"]
     if dialect.letterbox:
         values |= {key: choices(key) for key in ("letterbox_align", "letterbox_rounding")}
-        values["pad_value"] = PAD_VALUES
+        values |= {"pad_first": [False, True], "pad_value": PAD_VALUES}
     return values
 
 
 def preprocessing_rivals(
-    network: Baseline, photos: Sequence[DecodedPhoto], spec: Spec
+    network: Baseline, photos: Sequence[DecodedPhoto], spec: Spec, takes_floats: bool = False
 ) -> list[Rival]:
     """The single changes to the resize, the letterbox or the channels that fit the detections.
 
@@ -193,10 +211,11 @@ def preprocessing_rivals(
     for key, value, other in _others(spec.dialect, preprocessing_values(spec.dialect)):
         own, theirs = np.full((2, 2), ROUNDING)
         for each in telling[:MOST_PHOTOS]:
-            frame = _frame(each, other, swapped=key == "channels")
-            decoded = DecodedPhoto(
-                each.photo, network.output(frame), structs.replace(spec, dialect=other)
-            )
+            try:
+                decoded = _rerun(network, each, other, takes_floats)
+            except InputError:  # the photo is too long for any code to pad it first
+                theirs[:] = np.inf
+                break
             own, theirs = own + _errors(each), theirs + _errors(decoded)
             if (theirs > CLEARLY_CLOSER**2 * own).any():
                 break
@@ -303,18 +322,28 @@ def _others(
     """Each key and value that makes another valid dialect, and that dialect."""
     for key, options in values.items():
         for value in options:
+            implied = {"pad_first": False} if key == "letterbox" and not value else {}
             with suppress(InputError):
-                if (other := structs.replace(dialect, **{key: value})) != dialect:
+                if (other := structs.replace(dialect, **{key: value}, **implied)) != dialect:
                     yield key, value, other
 
 
-def _frame(decoded: DecodedPhoto, dialect: Dialect, *, swapped: bool) -> Pixels:
-    """The photo as this dialect resizes it, and perhaps with red and blue swapped."""
-    # OpenCV need not be installed for a model that does not use it.
-    foreign = dialect.resize == "opencv" != decoded.spec.dialect.resize
+def _rerun(
+    network: Baseline, decoded: DecodedPhoto, dialect: Dialect, takes_floats: bool
+) -> DecodedPhoto:
+    """The photo, decoded again after this dialect's resize and order of channels."""
+    own, size = decoded.spec.dialect, decoded.spec.size
     pixels = np.asarray(read_picture(decoded.photo.path))
-    frame = to_network_input(pixels, decoded.spec.size, dialect, resample if foreign else resize)
-    return np.ascontiguousarray(frame[..., ::-1]) if swapped else frame
+    frame: NDArray[Any]
+    if takes_floats and dialect.float_resize:
+        frame = project_pixels(pixels, size, dialect)
+    else:  # OpenCV need not be installed for a model that does not use it
+        foreign = dialect.resize == "opencv" and (own.resize != "opencv" or own.float_resize)
+        frame = to_network_input(pixels, size, dialect, resample if foreign else resize)
+    if dialect.channels != own.channels:
+        frame = np.ascontiguousarray(frame[..., ::-1])
+    spec = structs.replace(decoded.spec, dialect=dialect)
+    return DecodedPhoto(decoded.photo, network.output(frame), spec)
 
 
 def _errors(decoded: DecodedPhoto) -> Floats:
