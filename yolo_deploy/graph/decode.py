@@ -32,6 +32,8 @@ def decode(op: GraphBuilder, output: Value, threshold: Value, spec: Spec) -> Can
     A candidate is eligible for NMS if it has a positive size and exceeds its image's confidence
     `threshold`, `[N, 1, 1, 1]`.
     """
+    if spec.dialect.decoded:
+        return _read_rows(op, output, threshold, spec)
     dialect, activations = spec.dialect, spec.dialect.activations
     groups = len(spec.names) if dialect.candidates == "every-class" else 1
     count = spec.candidate_count // groups
@@ -61,6 +63,19 @@ def decode(op: GraphBuilder, output: Value, threshold: Value, spec: Spec) -> Can
     rank = in_each_group(conf) if dialect.rank_by == "conf" else score
     table = op.Concat(in_each_group(corners), score, label, axis=1)
     return Candidates(groups, count, corners, score, label, rank, table)
+
+
+def _read_rows(op: GraphBuilder, output: Value, threshold: Value, spec: Spec) -> Candidates:
+    """The rows of the user's decode function. One whose class id names no class is not eligible."""
+    by_field = np.arange(spec.output_width).reshape(spec.cells, 1, -1).T
+    low, high, score, label = op.split(op.Gather(output, by_field, axis=1), [2, 2, 1, 1], axis=1)
+    sized = op.Greater(op.ReduceMin(op.Sub(high, low), [1]), 0.0)
+    named = op.Equal(label, op.Clip(op.Floor(label), 0.0, len(spec.names) - 1.0))
+    eligible = op.And(op.And(op.Greater(score, threshold), sized), named)
+    label = op.Where(eligible, label, -1.0)
+    corners = op.Concat(low, high, axis=1)
+    table = op.Concat(corners, score, label, axis=1)
+    return Candidates(1, spec.cells, corners, score, label, score, table)
 
 
 def _field_indices(spec: Spec) -> tuple[NDArray[np.int64], NDArray[np.int64]]:

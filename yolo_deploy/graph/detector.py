@@ -73,7 +73,7 @@ def _back(
 
     finite = op.LessOrEqual(op.Abs(output), FP32_MAX)
     found = decode(op, op.Where(finite, output, 0.0), conf, spec)
-    kept = nms(op, found, iou, spec.dialect, metadata.rows, for_cpu=for_cpu)
+    kept = nms(op, found, iou, spec, metadata.rows, for_cpu=for_cpu)
     if spec.dialect.one_per_cell and spec.candidate_count > spec.cells:
         kept = op.And(kept, _best_in_cell(op, kept, found, spec.cells))
 

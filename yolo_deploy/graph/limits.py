@@ -21,6 +21,11 @@ def check_limits(metadata: Metadata, kind: FileKind = FileKind.ONNX) -> None:
 
     boxes = spec.cells * (1 if spec.dialect.candidates == "best-box" else spec.dialect.boxes)
     most_boxes = TENSORRT_TOP_K if for_engine else MOST_BOXES
+    if boxes > most_boxes and spec.dialect.decoded:
+        raise InputError(
+            f"the decode function gives {boxes} boxes for an image, and {ranker} can rank at most "
+            f"{most_boxes}. Return fewer, such as each box with only its top class."
+        )
     if boxes > most_boxes:
         raise InputError(
             f"the {spec.columns}x{spec.rows} grid has {boxes} boxes, and {ranker} can rank at most "

@@ -13,11 +13,12 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
+from msgspec import structs
 from numpy.typing import NDArray
 
 from yolo_deploy.graph.builder import FLOAT, INT32, GraphBuilder, Value, port
 from yolo_deploy.graph.decode import Candidates, positions
-from yolo_deploy.spec.spec import Dialect
+from yolo_deploy.spec.spec import Dialect, Spec
 
 MOST_PAIRS = 2**20  # in any table of pairs for one image, which keeps the table to 4 MB
 LONGEST_PART = 600  # boxes. Longer parts make more pairs, and shorter ones more nodes.
@@ -49,7 +50,7 @@ class _Groups(NamedTuple):
 
 
 def nms(
-    op: GraphBuilder, found: Candidates, iou: Value, dialect: Dialect, rows: int, *, for_cpu: bool
+    op: GraphBuilder, found: Candidates, iou: Value, spec: Spec, rows: int, *, for_cpu: bool
 ) -> Value:
     """Which candidates survive, as bool `[N, 1, G, n]`.
 
@@ -57,7 +58,12 @@ def nms(
     `[N, 1, 1, 1]`. Of two boxes of equal rank, the one with the lower index comes first. The
     answer is exact for the `rows` best survivors, and may be wrong for boxes that rank below them.
     """
-    groups, count = found.groups, found.in_group
+    groups, count, dialect = found.groups, found.in_group, spec.dialect
+    # An `iou` of 1 means no NMS. It becomes 2, since a GPU's division can give a little over 1.
+    iou = op.Add(iou, op.Floor(iou))
+    if dialect.overlap_padding:
+        found = _padded(op, found, spec)
+        dialect = structs.replace(dialect, clip_before_nms=False)  # it would undo the padding
     keep = _keep_by_loop if for_cpu else _keep_by_tables
     longest = min(max(math.isqrt(MOST_PAIRS // groups), BLOCK), LONGEST_PART)
     if count <= longest:
@@ -90,6 +96,20 @@ def nms(
             earlier = [_first_marked(op, op.Concat(*earlier, axis=3), width, most_earlier)]
             width = most_earlier
     return _unsort(op, op.Concat(*kept, axis=3), order)
+
+
+def _padded(op: GraphBuilder, found: Candidates, spec: Spec) -> Candidates:
+    """The candidates, clipped if the dialect says so, and then grown by its `overlap_padding`."""
+    margin = spec.dialect.overlap_padding / 2 / np.reshape(spec.size, (2, 1, 1))
+
+    def grown(corners: Value) -> Value:
+        if spec.dialect.clip_before_nms:
+            corners = op.Clip(corners, 0.0, 1.0)
+        return op.Add(corners, np.concatenate([-margin, margin]))
+
+    corners, rest = op.split(found.table, [4, 2], axis=1)
+    table = op.Concat(grown(corners), rest, axis=1)
+    return found._replace(corners=grown(found.corners), table=table)
 
 
 def _cut(op: GraphBuilder, table: Value, count: int, longest: int) -> list[tuple[Value, int]]:

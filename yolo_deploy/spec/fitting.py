@@ -43,6 +43,7 @@ def fit(
 
     Unless `grid` is given, it is square or has the proportions of the input.
     """
+    _refuse_decoded(dialect)
     depth = 5 * dialect.boxes + len(names)
     grids = [grid] if grid else likely_grids(math.prod(shape) // depth, size)
     readings = [
@@ -81,12 +82,18 @@ def fit(
     )
 
 
+def decoded_spec(dialect: Dialect, names: Sequence[str], size: Size, count: int) -> Spec:
+    """The spec of a network that ends in a decode function, which gives `count` boxes."""
+    return Spec(dialect=dialect.for_decoder(), names=tuple(names), grid=(count, 1), size=size)
+
+
 def infer_grid_shape(width: int, size: Size, known: DialectFile) -> GridShape:
     """S, B and C for a flat output of this width, from a network that may be a fork.
 
     Class names decide it. Without them, the dialect's own S and B are taken if they leave 20 or 80
     classes, or too few to hide another box or a finer grid. Raises `InputError` otherwise.
     """
+    _refuse_decoded(known.dialect)
 
     def shape_of(grid: Size, boxes: int) -> GridShape:
         return GridShape(grid, boxes, width // math.prod(grid) - 5 * boxes)
@@ -127,6 +134,14 @@ def likely_grids(cells: int, size: Size) -> list[Size]:
 
     pairs = [Size(cells // rows, rows) for rows in range(1, cells + 1) if cells % rows == 0]
     return [grid for grid in pairs if grid.width == grid.height or one_stride(*grid)]
+
+
+def _refuse_decoded(dialect: Dialect) -> None:
+    if dialect.decoded:
+        raise InputError(
+            f'the dialect {dialect.name} has `layout = "decoded"`, so a function of yours decodes '
+            f"the network's output. Name that function with {option('decode', 'FILE.py:NAME')}."
+        )
 
 
 def _shapes(grid: Size, depth: int, *, channels_first: bool) -> list[tuple[int, ...]]:

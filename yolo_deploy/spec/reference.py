@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from yolo_deploy.spec.spec import Dialect, Spec
+from yolo_deploy.spec.spec import Dialect, Size, Spec
 
 Floats = NDArray[np.floating[Any]]
 Ints = NDArray[np.integer[Any]]
@@ -26,6 +26,7 @@ class Grid(NamedTuple):
     conf: Floats  # [cells, B]
     classes: Floats  # [cells, C]
     sized: NDArray[np.bool_]  # [cells, B] whether width and height are both positive
+    input_size: Size
 
 
 class Candidates(NamedTuple):
@@ -38,6 +39,7 @@ class Candidates(NamedTuple):
     tested: Floats  # what the conf threshold is compared with
     cells: Ints
     slots: Ints  # which of its cell's B boxes a row is
+    nms_boxes: Floats  # the boxes whose overlaps NMS measures
 
     def rows(self, which: Rows) -> "Candidates":
         """Those that a mask, a slice or some indices pick."""
@@ -81,6 +83,8 @@ def detect(output: Floats, spec: Spec, conf: float, iou: float, max_det: int = 1
 
 def decode(output: Floats, spec: Spec) -> Grid:
     """Every box, conf and class value in one image's network output."""
+    if spec.dialect.decoded:
+        return _read_rows(output, spec)
     dialect, activations = spec.dialect, spec.dialect.activations
     fields = split_fields(output.astype(np.float64).ravel(), spec)
     offset = activate(np.stack([fields["x"], fields["y"]], axis=-1), activations["centre"])
@@ -101,7 +105,19 @@ def decode(output: Floats, spec: Spec) -> Grid:
         size = size**2
     size = size / across[dialect.size_unit]
     boxes = np.concatenate([centre - size / 2, centre + size / 2], axis=-1)
-    return Grid(boxes, conf, classes, sized=(size[..., 0] > 0) & (size[..., 1] > 0))
+    return Grid(boxes, conf, classes, (size[..., 0] > 0) & (size[..., 1] > 0), spec.size)
+
+
+def _read_rows(output: Floats, spec: Spec) -> Grid:
+    """A decode function's rows as a grid. The conf is the score, and the classes are one-hot.
+
+    A row whose class id names no class takes no part, like a box without a size.
+    """
+    rows = output.astype(np.float64).reshape(spec.cells, 1, -1)
+    boxes, scores, ids = rows[..., :4], rows[..., 4], rows[..., 5]
+    is_class = ids == np.arange(len(spec.names))
+    usable = (boxes[..., 2:] > boxes[..., :2]).all(axis=-1) & is_class.any(axis=1, keepdims=True)
+    return Grid(boxes, scores, is_class.astype(np.float64), usable, spec.size)
 
 
 def split_fields(output: Floats, spec: Spec) -> dict[str, Floats]:
@@ -155,11 +171,19 @@ def candidates(grid: Grid, dialect: Dialect) -> Candidates:
     usable = grid.sized[cell, box]
     if dialect.min_box_conf is not None:
         usable &= conf >= np.float32(dialect.min_box_conf)
-    if dialect.clip_before_nms:
-        boxes = boxes.clip(0, 1)
     rank = conf if dialect.rank_by == "conf" else score
     tested = conf if dialect.threshold_on == "conf" else score
-    return Candidates(boxes, score, label, rank, tested, cell, box).rows(usable)
+    measured = nms_boxes(boxes, dialect, grid.input_size)
+    return Candidates(boxes, score, label, rank, tested, cell, box, measured).rows(usable)
+
+
+def nms_boxes(boxes: Floats, dialect: Dialect, input_size: Size) -> Floats:
+    """The boxes as NMS measures them: clipped if the dialect says so, and then padded."""
+    if dialect.clip_before_nms:
+        boxes = boxes.clip(0, 1)
+    margin = dialect.overlap_padding / 2 / np.array(input_size)
+    padded: Floats = boxes + np.concatenate([-margin, margin])
+    return padded
 
 
 def greedy_nms(
@@ -175,7 +199,8 @@ def survivors(
 ) -> list[int]:
     """The best rows that NMS keeps. A row needs more than `conf`, and falls at more than `iou`.
 
-    Equal ranks, and equal scores, go to the lower index.
+    Equal ranks, and equal scores, go to the lower index. No overlap is more than 1, so an `iou` of
+    1 means no NMS.
     """
     waiting = rows.tested > conf
     order = np.argsort(-rows.ranks, kind="stable")
@@ -192,10 +217,8 @@ def survivors(
             waiting[index] = False
             others = rivals[scopes[index]]
             others = others[waiting[others]]
-            beaten = (
-                overlap(rows.boxes[index], rows.boxes[others], dialect.overlap) > limits[others]
-            )
-            waiting[others[beaten]] = False
+            shared = overlap(rows.nms_boxes[index], rows.nms_boxes[others], dialect.overlap)
+            waiting[others[shared > limits[others]]] = False
     best = sorted(kept, key=lambda index: (-rows.scores[index], index))
     if dialect.one_per_cell:
         _, first_in_cell = np.unique(rows.cells[best], return_index=True)

@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
-from msgspec import Struct
+from msgspec import Struct, structs
 
 from yolo_deploy.errors import InputError
 
@@ -18,8 +18,17 @@ VOC_NAMES = (
 )  # fmt: skip
 
 BOX_FIELDS = ("x", "y", "w", "h", "conf")
+DECODED_FIELDS = ("x1", "y1", "x2", "y2", "score", "class")  # a row of `layout = "decoded"`
+# The keys of a dialect whose work a decode function does
+DECODING_KEYS = (
+    "boxes", "layout", "box_order", "channels_first", "box_activation", "centre_activation",
+    "size_activation", "conf_activation", "class_activation", "centre_origin", "centre_unit",
+    "size_unit", "size_sqrt", "candidates", "min_box_conf", "score", "threshold_on", "rank_by",
+    "one_per_cell",
+)  # fmt: skip
 
 Filter = Literal["pillow", "opencv", "darknet", "pillow-bicubic"]
+Layout = Literal["boxes-first", "classes-first", "blocks", "decoded"]
 Groups = tuple[tuple[str, ...], ...]
 
 
@@ -63,7 +72,7 @@ class Dialect(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
 
     # Decoding
     boxes: int = 2
-    layout: Literal["boxes-first", "classes-first", "blocks"] | tuple[str, ...] = "boxes-first"
+    layout: Layout | tuple[str, ...] = "boxes-first"
     box_order: Literal["conf-last", "conf-first"] = "conf-last"
     channels_first: bool | None = None
     box_activation: Literal["none", "sigmoid"] = "none"
@@ -84,6 +93,7 @@ class Dialect(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     rank_by: Literal["score", "conf"] = "score"
     nms_scope: Literal["class", "all"] = "class"
     overlap: Literal["iou", "smaller"] = "iou"
+    overlap_padding: float = 0.0  # pixels of the network's input
     clip_before_nms: bool = False
     one_per_cell: bool = False
     iou: float = 0.5
@@ -114,6 +124,7 @@ class Dialect(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
                 self.divisor == 1 and all(0 < value < 1 for value in self.mean + self.std)
             ),
             "`iou` must be from 0 to 1": 0 <= self.iou <= 1,
+            "`overlap_padding` must be 0 or more": 0 <= self.overlap_padding < math.inf,
             "`min_box_conf` must be from 0 to 1": 0 <= (self.min_box_conf or 0) <= 1,
             '`channels_first` cannot go with `layout = "blocks"`': not (
                 self.channels_first and self.layout == "blocks"
@@ -126,6 +137,16 @@ class Dialect(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
         for rule, holds in rules.items():
             if not holds:
                 raise InputError(rule)
+
+    def for_decoder(self) -> "Dialect":
+        """This preprocessing and these rules of NMS, around the rows of a decode function."""
+        plain = Dialect(name=self.name, layout="decoded", boxes=1, channels_first=False)
+        return structs.replace(self, **{key: getattr(plain, key) for key in DECODING_KEYS})
+
+    @property
+    def decoded(self) -> bool:
+        """Whether the network ends in the user's decode function, and so gives rows of boxes."""
+        return self.layout == "decoded"
 
     @property
     def input_channels(self) -> int:
@@ -155,7 +176,10 @@ class Dialect(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
 
 
 class Spec(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
-    """A dialect together with one network's classes, grid and input size."""
+    """A dialect together with one network's classes, grid and input size.
+
+    The K rows of a decode function count as a grid of K columns and one row, with one box a cell.
+    """
 
     dialect: Dialect
     names: tuple[str, ...]
@@ -166,6 +190,8 @@ class Spec(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
         check_names(self.names)
         if min(self.columns, self.rows, *self.size) < 1:
             raise InputError("the grid and the input size must be positive")
+        if self.dialect.decoded and self.dialect != self.dialect.for_decoder():
+            raise InputError('`layout = "decoded"` cannot go with other decoding or scoring keys')
 
     @property
     def columns(self) -> int:
@@ -185,6 +211,8 @@ class Spec(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     @property
     def cell_width(self) -> int:
         """Values in a cell."""
+        if self.dialect.decoded:
+            return len(DECODED_FIELDS)
         return 5 * self.dialect.boxes + len(self.names)
 
     @property
@@ -201,10 +229,10 @@ class Spec(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
 
     def __str__(self) -> str:
         side = self.columns if self.columns == self.rows else Size(self.columns, self.rows)
-        return (
-            f"dialect {self.dialect.name}, {self.size} px, S={side}, "
-            f"B={self.dialect.boxes}, {len(self.names)} classes"
-        )
+        boxes = f"S={side}, B={self.dialect.boxes}"
+        if self.dialect.decoded:
+            boxes = f"{self.cells} boxes from a decode function"
+        return f"dialect {self.dialect.name}, {self.size} px, {boxes}, {len(self.names)} classes"
 
 
 def check_names(names: Sequence[str]) -> None:

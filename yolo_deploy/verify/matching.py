@@ -229,11 +229,12 @@ class Offered:
         tested = _moved(self.value(dialect.threshold_on, places), lean * noise.threshold)
         # The smaller a box is, the more its noise changes an overlap.
         side = np.maximum(sides[rows.cells, rows.slots], ROUNDING)
-        iou = np.float32(rules.iou) + lean * np.minimum(noise.boxes / side, MOST_OVERLAP_NOISE)
+        most_noise = MOST_OVERLAP_NOISE if rules.iou < 1 else 0  # without NMS, no call is close
+        iou = np.float32(rules.iou) + lean * np.minimum(noise.boxes / side, most_noise)
         # No threshold makes two boxes overlap that lie apart. Only their noise can close the gap.
         margin = np.where(iou < 0, noise.boxes, 0)[:, None] * [-1, -1, 1, 1]
         rows = rows._replace(
-            boxes=rows.boxes + margin,
+            nms_boxes=rows.nms_boxes + margin,
             scores=scores,
             ranks=rows.ranks if dialect.rank_by == "conf" else scores,
             tested=tested.astype(np.float32),
