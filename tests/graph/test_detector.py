@@ -18,12 +18,12 @@ import yolo_deploy
 from tests.helpers import DATA, assert_same_rows, table
 from tests.random_dialects import random_spec
 from yolo_deploy.backends.onnx_runtime import open_session
-from yolo_deploy.backends.torch_detector import Interpreter
+from yolo_deploy.backends.torch_detector import OPERATORS, Interpreter
 from yolo_deploy.extras import require
 from yolo_deploy.graph.detector import back
 from yolo_deploy.spec import reference
 from yolo_deploy.spec.dialects import BUILT_IN, read_dialect
-from yolo_deploy.spec.fitting import fit
+from yolo_deploy.spec.fitting import decoded_spec, fit
 from yolo_deploy.spec.metadata import Metadata
 from yolo_deploy.spec.spec import VOC_NAMES, Dialect, Size, Spec
 from yolo_deploy.spec.tensors import OUTPUTS
@@ -322,3 +322,98 @@ class TestPlanted:
         *_, found = run(spec, np.vstack([0 * output] * 7 + [output]), [(0.25, 0.5)] * 8)
         kept = batched_nms(*map(torch.tensor, (boxes, scores, labels)), 0.5)
         np.testing.assert_allclose(found.boxes, boxes[kept], atol=1e-6)
+
+
+# Centres in the image, decoded rows, no NMS, and padded overlaps
+
+
+@in_numpy_and_each_graph
+def test_centres_in_fractions_of_the_image_ignore_their_cell(run):
+    dialect = Dialect(name="whole", boxes=1, centre_origin="image", centre_unit="image")
+    spec = Spec(dialect=dialect, names=("a",), grid=(3, 2), size=Size(8, 8))
+    cells = np.zeros((6, 6))
+    cells[1], cells[5] = (0.75, 0.5, 0.25, 0.5, 0.5, 1), (0.25, 0.125, 0.5, 0.25, 0.75, 1)
+    (found,) = run(spec, cells.reshape(1, -1), [(0.25, 0.5)])
+    np.testing.assert_allclose(found.boxes, [(0, 0, 0.5, 0.25), (0.625, 0.25, 0.875, 0.75)])
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_any_dialect_with_centres_in_the_image_and_padding_equals_the_plain_loop(seed, monkeypatch):
+    in_short_parts(monkeypatch, [150, 2**20][seed % 2])
+    rng = np.random.default_rng(seed)
+    spec = random_spec(rng)
+    changes = {"centre_origin": "image", "centre_unit": "image", "overlap_padding": seed}
+    spec = structs.replace(spec, dialect=structs.replace(spec.dialect, **changes))
+    arguments = spec, np.float32(rng.uniform(-0.1, 1, (2, spec.output_width))), [(0.05, 0.4)] * 2
+    for name in ("torch-tables", "onnxruntime-tables", "onnxruntime-loop"):
+        assert_equal_lists(GRAPHS[name](*arguments), in_numpy(*arguments))
+
+
+def decoded(rows, **rules):
+    """A spec and an output that hold these rows of x1, y1, x2, y2, score and class."""
+    spec = decoded_spec(Dialect(name="rows", **rules), ("a", "b"), Size(40, 20), len(rows))
+    return spec, np.float32(rows).reshape(1, -1)
+
+
+@in_numpy_and_each_graph
+def test_a_decoded_row_needs_a_size_a_score_and_the_id_of_a_class(run):
+    box = [0.25, 0.25, 0.5, 1.5]
+    rows = [[*box, 0.9, label] for label in (2, -1, 0.5, 1e9, -0.5)]
+    rows += [[0.5, 0, 0.25, 1, 0.9, 0], [0, 0.5, 1, 0.5, 0.9, 0], [0, 0, 1, 1, 0.25, 0]]
+    rows += [[*box, 0.5, 1], [*box, 0.75, 1], [*box, 0.375, 0]]
+    (found,) = run(*decoded(rows), [(0.25, 0.5)])
+    assert table(found).tolist() == [[1, 0.75, *box[:3], 1], [0, 0.375, *box[:3], 1]]
+
+
+@in_numpy_and_each_graph
+@pytest.mark.parametrize("overlap", ["iou", "smaller"])
+def test_an_iou_of_one_keeps_identical_and_nested_boxes(run, overlap):
+    low = np.random.default_rng(0).uniform(0, 0.4, (10, 2))
+    boxes = np.hstack([low, low + 0.3 + low[::-1] / 3]).repeat(3, axis=0)
+    boxes[2::3] += [0.01, 0.01, -0.01, -0.01]
+    spec, output = decoded([[*box, 0.5, 0] for box in boxes], overlap=overlap)
+    everything, fewer = run(spec, output.repeat(2, 0), [(0.25, 1), (0.25, 0.9999)])
+    np.testing.assert_allclose(everything.boxes, boxes, atol=1e-6)
+    assert len(fewer.boxes) <= 20
+
+
+def test_an_iou_of_one_keeps_every_box_where_division_rounds_up(monkeypatch):
+    monkeypatch.setitem(OPERATORS, "Div", lambda a, b: a / b * (1 + 2**-22))
+    (found,) = GRAPHS["torch-tables"](*decoded([[0, 0, 1, 1, 0.5, 0]] * 2), [(0.25, 1)])
+    assert len(found.scores) == 2
+
+
+def kept_with_padding(rows, padding, iou, clip):
+    """NMS in pixels, as code that computes `x2 - x1 + 1` has it."""
+    boxes = (rows[:, :4].clip(0, 1) if clip else rows[:, :4]) * [40, 20, 40, 20]
+
+    def area(x1, y1, x2, y2):
+        return max(x2 - x1 + padding, 0) * max(y2 - y1 + padding, 0)
+
+    def overlap(one, other):
+        shared = area(*np.maximum(one, other)[:2], *np.minimum(one, other)[2:])
+        return shared / (area(*one) + area(*other) - shared)
+
+    kept = []
+    for new in np.argsort(-rows[:, 4]):
+        rivals = [old for old in kept if rows[old, 5] == rows[new, 5]]
+        if all(overlap(boxes[old], boxes[new]) <= iou for old in rivals):
+            kept.append(new)
+    return rows[kept]
+
+
+@in_numpy_and_each_graph
+@pytest.mark.parametrize(
+    ("padding", "clip", "pairs"), [(1, False, 2**20), (40, True, 2**20), (3, True, 400)]
+)
+def test_padding_changes_the_overlaps_and_not_the_boxes(run, padding, clip, pairs, monkeypatch):
+    in_short_parts(monkeypatch, pairs)
+    rng = np.random.default_rng(0)
+    low = rng.uniform(-0.1, 0.3, (60, 2))
+    rows = np.column_stack([low, low + rng.uniform(0.1, 0.2, (60, 2)), rng.random((60, 2))])
+    rows[:, 5] = rows[:, 5].round()
+    iou = 0.8 if padding == 40 else 0.3
+    kept = kept_with_padding(rows, padding, iou, clip)
+    assert 2 < len(kept) < len(kept_with_padding(rows, 0, iou, clip))
+    (found,) = run(*decoded(rows, overlap_padding=padding, clip_before_nms=clip), [(0, iou)])
+    np.testing.assert_allclose(found.boxes, kept[:, :4].clip(0, 1), atol=1e-6)

@@ -25,7 +25,7 @@ class CUDAGraph(TorchDispatchMode):
 
     def replay(self):
         for operation, arguments, keywords, result in self._steps:
-            if not operation.is_view:
+            if result is not None and not operation.is_view:
                 fresh = operation(*arguments, **keywords)
                 for old, new in zip(tree_leaves(result), tree_leaves(fresh), strict=True):
                     old.copy_(new)

@@ -15,6 +15,7 @@ from yolo_deploy.backends.base import Backend, InputImage, RunOptions, Threshold
 from yolo_deploy.cores import default_threads
 from yolo_deploy.errors import RuntimeFailure
 from yolo_deploy.fork import never_free
+from yolo_deploy.spec.decoded import RAW_OUTPUT
 from yolo_deploy.spec.metadata import Metadata
 from yolo_deploy.spec.tensors import (
     IMAGES,
@@ -39,6 +40,7 @@ class OpenVinoBackend(Backend):
     def __init__(self, path: Path, metadata: Metadata, settings: RunOptions) -> None:
         super().__init__(path, metadata, settings)
         lowered = settings.precision == "bf16"
+        network_end = RAW_OUTPUT if metadata.spec.dialect.decoded else NETWORK_OUTPUT
         _keep_thread_pool()
         core = _core()
         config = {
@@ -50,7 +52,7 @@ class OpenVinoBackend(Backend):
         with RuntimeFailure.explaining(f"OpenVINO cannot load {path}", RuntimeError):
             model = core.read_model(path)
             stages = (
-                zip(_cut(model), ("f32", "bf16", "f32"), strict=True)
+                zip(_cut(model, network_end), ("f32", "bf16", "f32"), strict=True)
                 if lowered
                 else [(model, "f32")]
             )
@@ -109,11 +111,11 @@ def _keep_thread_pool() -> None:
 
 
 def _name(port: Any) -> str:
-    known = {IMAGES, THRESHOLDS, NETWORK_INPUT, *OUTPUTS}
+    known = {IMAGES, THRESHOLDS, NETWORK_INPUT, RAW_OUTPUT, *OUTPUTS}
     return str(min(port.get_names() & known))
 
 
-def _cut(model: Any) -> list[Any]:
+def _cut(model: Any, network_end: str) -> list[Any]:
     """Three models: up to the network, the network, and what follows it."""
     images, *thresholds = model.get_parameters()
     ports = {
@@ -124,7 +126,7 @@ def _cut(model: Any) -> list[Any]:
         if op.get_type_name() != "Result"
     }
     stages, start = [], images
-    for name in (NETWORK_INPUT, NETWORK_OUTPUT):
+    for name in (NETWORK_INPUT, network_end):
         port = ports[name]
         readers = port.get_target_inputs()
         resumed = ov.opset13.parameter(port.get_partial_shape(), port.get_element_type())
@@ -134,4 +136,5 @@ def _cut(model: Any) -> list[Any]:
         port.set_names({name})
         stages.append(ov.Model([port], [start]))
         start = resumed
-    return [*stages, ov.Model([ports[name] for name in OUTPUTS[:-1]], [start, *thresholds])]
+    results = [ports[name] for name in OUTPUTS if name != network_end]
+    return [*stages, ov.Model(results, [start, *thresholds])]

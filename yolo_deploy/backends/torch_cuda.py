@@ -23,6 +23,7 @@ from yolo_deploy.backends.folding import fold_batch_norms
 from yolo_deploy.backends.pytorch import full_precision, torch_device
 from yolo_deploy.backends.torch_detector import Detector, try_channels_last
 from yolo_deploy.errors import RuntimeFailure
+from yolo_deploy.networks.decoder import Decoded
 from yolo_deploy.spec.metadata import Metadata
 
 WARM_UP_RUNS = 3
@@ -58,12 +59,15 @@ class TorchCudaBackend(CudaBackend):
 
     def load(self, network: nn.Module) -> None:
         size, channels = self.metadata.spec.size, self.metadata.spec.dialect.input_channels
+        decoder = None
+        if isinstance(network, Decoded):
+            network, decoder = network.module, network.decoder.on_device(self.device)
         if self.fp16:
             shape = self.metadata.max_batch, channels, size.height, size.width
             folded = fold_batch_norms(network, shape).half()
-            self.detector = Detector(folded, self.metadata, torch.float16)
+            self.detector = Detector(folded, self.metadata, torch.float16, decoder)
         else:
-            self.detector = Detector(copy.deepcopy(network), self.metadata)
+            self.detector = Detector(copy.deepcopy(network), self.metadata, decoder=decoder)
         self.cleanup.callback(self._empty_cache)
         self.cleanup.callback(delattr, self, "detector")
         with capture_lock:  # these steps wait for the whole GPU

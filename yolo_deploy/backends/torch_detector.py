@@ -17,20 +17,30 @@ from yolo_deploy.spec.spec import Size
 
 
 class Detector(nn.Module):
-    """A network between the same stages that an exported graph has."""
+    """A network between the same stages that an exported graph has.
+
+    `decoder` is a decode function that was taken off the network, to stay in FP32.
+    """
 
     def __init__(
-        self, network: nn.Module, metadata: Metadata, dtype: torch.dtype = torch.float32
+        self,
+        network: nn.Module,
+        metadata: Metadata,
+        dtype: torch.dtype = torch.float32,
+        decoder: Callable[[Tensor], Tensor] | None = None,
     ) -> None:
         super().__init__()
         self.front = Interpreter(front(metadata))
         self.network = Flat(network, dtype)
+        self.decoder = decoder
         self.back = Interpreter(back(metadata))
         self.eval()
 
     def forward(self, images: Tensor, thresholds: Tensor) -> tuple[Tensor, ...]:
         """uint8 `[N, H, W, 3]` and `[N, 2]` thresholds to the graph's five outputs."""
         output = self.network(*self.front(images))
+        if self.decoder:
+            output = self.decoder(output).flatten(1)
         return *self.back(output, thresholds), output
 
 

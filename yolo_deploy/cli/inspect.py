@@ -8,7 +8,8 @@ from typer import Argument, Option
 from yolo_deploy.cli import flags
 from yolo_deploy.cli.console import show, show_json
 from yolo_deploy.cli.reports import describe_expected, describe_float_layers, describe_parity
-from yolo_deploy.export.source import open_source
+from yolo_deploy.export.source import Source, open_source
+from yolo_deploy.extras import require
 from yolo_deploy.runner.load import refuse_options, verify_advice
 from yolo_deploy.spec.artifacts import read_metadata
 from yolo_deploy.spec.dialects import to_toml
@@ -32,7 +33,7 @@ def command(
     else:
         metadata = (source := open_source(path, options)).metadata
     if layers:
-        show("\n".join(source.layer_names()))
+        show("\n".join(_layer_names(source)))
     elif toml:
         show(to_toml(metadata.spec).rstrip())
     elif json:
@@ -42,11 +43,25 @@ def command(
             show(f"{label:<11}" + value.replace("\n  ", "\n").replace("\n", "\n" + " " * 11))
 
 
+def _layer_names(source: Source) -> list[str]:
+    """A decode function always stays in FP32, so its nodes are not listed."""
+    if not source.metadata.spec.dialect.decoded:
+        return source.layer_names()
+    require("onnx_ir")
+    from yolo_deploy.export.decoder import network_and_decoder
+    from yolo_deploy.passes.layers import layer_name
+
+    network, _ = network_and_decoder(source)
+    return [layer_name(node) for node in network]
+
+
 def _facts(path: Path, metadata: Metadata) -> dict[str, str]:
     facts = {"spec": str(metadata.spec), "classes": ", ".join(metadata.spec.names)}
     if FileKind.of(path) is FileKind.CHECKPOINT:
         return facts
     facts["precision"] = metadata.precision
+    if metadata.spec.dialect.decoded and metadata.precision != "fp32":
+        facts["precision"] += ", with the decode function in fp32"
     if metadata.float_layers:
         facts["in float"] = describe_float_layers(metadata)
     if metadata.uses_fast_resize:

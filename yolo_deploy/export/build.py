@@ -18,6 +18,7 @@ from yolo_deploy.backends.base import RunOptions
 from yolo_deploy.backends.tensor_rt import IncompatibleEngineError
 from yolo_deploy.errors import InputError, counted, option
 from yolo_deploy.export.check import Checker, merge
+from yolo_deploy.export.decoder import joined, network_and_decoder
 from yolo_deploy.export.engine import build_engine, choose_builder, first_gpu
 from yolo_deploy.export.images import (
     at_network_size,
@@ -196,7 +197,7 @@ class Pipeline:
         self.trt = choose_builder(options.builder, options.architecture) if for_engine else None
         self.images = listed_images(options.images)
         self.checker = Checker(source.baseline(), metadata, options)
-        self.network = source.network()
+        self.network, self.decoder = network_and_decoder(source)
         self.keep_fp32 = set(map(layer_name, select(self.network, options.keep_patterns())))
         self.tilings: dict[ir.Node, Tiling] = {}  # those that Winograd tried last
         self._last_compiled: dict[Precision, Converted] = {}
@@ -289,7 +290,7 @@ class Pipeline:
         )
         if self.trt:
             return self._compile_and_check(network, recipe, metadata, path)
-        save(detector(sum_in_fp32(network.graph), metadata, for_cpu=recipe.loop_nms), path)
+        save(detector(self._finished(network), metadata, for_cpu=recipe.loop_nms), path)
         return self._check(path, metadata, network.images)
 
     def _compile_and_check(
@@ -300,7 +301,7 @@ class Pipeline:
         self._last_compiled[recipe.precision] = network
         with scratch_folder() as work:
             graph = work / "model.onnx"
-            save(detector(sum_in_fp32(network.graph), metadata), graph)
+            save(detector(self._finished(network), metadata), graph)
             with open_model(graph, metadata, RunOptions(device="cpu")) as runner:
                 self.checker.in_runner(runner, graph, network.images, [min(2, metadata.max_batch)])
                 fingerprint = take_fingerprint(runner)
@@ -325,6 +326,10 @@ class Pipeline:
             reason = str(error).partition("\n")[0]
         log.warning("The engine was compiled but not run: %s.", reason)
         return Artifact(path, metadata, network.images)
+
+    def _finished(self, network: Converted) -> ir.Graph:
+        """The network as it is stored, followed by any decode function, which no pass has seen."""
+        return joined(sum_in_fp32(network.graph), self.decoder)
 
     def _check(self, path: Path, metadata: Metadata, images: Sequence[ImageLike]) -> Artifact:
         parities, fingerprint = self.checker.in_every_runtime(path, metadata, images)

@@ -17,6 +17,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
+from torch.export.passes import move_to_device_pass
 
 from yolo_deploy.errors import InputError, option
 from yolo_deploy.graph.limits import check_limits
@@ -116,6 +117,12 @@ class Decoder(nn.Module):
         batch = {0: torch.export.Dim("N")}
         example = torch.zeros(2, self.width)
         return torch.export.export(self, (example,), dynamic_shapes=[batch], strict=False)
+
+    def on_device(self, device: torch.device) -> Callable[[Tensor], Tensor]:
+        """The traced function, with its tensors on a GPU, wherever the user's code makes them."""
+        forward: Callable[[Tensor], Tensor]
+        forward = move_to_device_pass(self.program(), device).module().forward
+        return forward
 
 
 def _function(decode: str | DecodeFunction) -> DecodeFunction:

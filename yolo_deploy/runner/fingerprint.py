@@ -9,9 +9,11 @@ import numpy as np
 from yolo_deploy.images.read import Pixels
 from yolo_deploy.runner.runner import Runner
 from yolo_deploy.spec import reference
+from yolo_deploy.spec.decoded import share_of_ties
 from yolo_deploy.spec.reference import Floats
 from yolo_deploy.spec.spec import Size
 from yolo_deploy.spec.tolerances import (
+    DECODER_TIES_IN_AN_IMAGE,
     FINGERPRINT_FAINT_MISSES,
     FINGERPRINT_SLACK,
     LIMITS,
@@ -40,8 +42,12 @@ def matches(runner: Runner, fingerprint: bytes) -> bool:
     allowed = (
         2 * limits.repeat([2, 4]) + FINGERPRINT_SLACK
     )  # each of the two runtimes may be off by the limit
-    right = (np.abs(ours - theirs) <= allowed * np.maximum(np.abs(theirs), 1)).all(axis=1)
-    clear = np.maximum(ours[:, 1], theirs[:, 1]) >= LOW_CONF
+    close = np.abs(ours - theirs) <= allowed * np.maximum(np.abs(theirs), 1)
+    right, scores = close.all(axis=1), np.maximum(ours[:, 1], theirs[:, 1])
+    if runner.spec.dialect.decoded:  # a tie in the function moves a box, or sets its score to 0
+        scored = close[:, 1] | (ours[:, 1] == 0) | (theirs[:, 1] == 0)
+        return bool(scored.all()) and share_of_ties(scores, ~right) <= DECODER_TIES_IN_AN_IMAGE
+    clear = scores >= LOW_CONF
     return bool(
         right[clear].all() and (~right).mean() <= 2 * usual_misses + FINGERPRINT_FAINT_MISSES
     )

@@ -29,6 +29,10 @@ LIMITS: dict[str, Limits | None] = {
 LOOSEST_LIMITS = max(filter(None, LIMITS.values()))  # no `tolerance` goes past these
 RARE_TIES = 0.01  # the share of all boxes that ties may move in one runtime and not in another
 
+# Ties in the user's decode function: the share of all the score that their rows may hold
+DECODER_TIES = 5  # over all images, RARE_TIES and this many times the limit for scores
+DECODER_TIES_IN_AN_IMAGE = 0.5
+
 # The parity check of a precision that is judged by its detections
 LEAST_IMAGES, LEAST_BOXES = 16, 16  # that a verdict takes
 MISSES, MOST_MISSES = 0.1, 0.2  # the share of boxes without a partner: as a rule, and at most

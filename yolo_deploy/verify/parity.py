@@ -1,12 +1,14 @@
 """The parity check: is the network right, and are decode and NMS right? See docs/exporting.md."""
 
 import itertools
+import logging
 import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from yolo_deploy.errors import InputError, counted, option
 from yolo_deploy.images.preprocess import to_network_input
@@ -14,10 +16,13 @@ from yolo_deploy.images.read import ImageLike, Pixels, read_picture
 from yolo_deploy.images.textures import extreme_images, textured
 from yolo_deploy.runner.runner import Runner
 from yolo_deploy.spec import reference
+from yolo_deploy.spec.decoded import share_of_ties
 from yolo_deploy.spec.metadata import DEFAULT_CONF, DEFAULT_MAX_DET, Parity
 from yolo_deploy.spec.reference import Floats, Found
 from yolo_deploy.spec.tolerances import (
     BATCH_DRIFT,
+    DECODER_TIES,
+    DECODER_TIES_IN_AN_IMAGE,
     LEAST_BOXES,
     LEAST_IMAGES,
     LIMITS,
@@ -30,6 +35,8 @@ from yolo_deploy.spec.tolerances import (
 )
 from yolo_deploy.verify.baseline import Baseline
 from yolo_deploy.verify.matching import Agreement, agreement, judging_threshold, selection_fault
+
+log = logging.getLogger(__name__)
 
 EVERY_BATCH_UP_TO = 8
 
@@ -146,6 +153,8 @@ class _Check:
     faint_misses: int = 0  # faint boxes that are past the limits
     only_faint: bool = False  # whether the images gave no other boxes to compare
     resize_error: int | None = None
+    # For each run of a network with a decode function: the rows' scores, and which rows are ties
+    ties: list[tuple[Floats, NDArray[np.bool_]]] = field(default_factory=list)
     sound: set[int] = field(default_factory=set)  # hashes of the results that the loop gave too
 
     @property
@@ -173,6 +182,11 @@ class _Check:
         """
         self.only_faint = not self.clear.count
         self._hold_to_limits(batch=1)
+        if self.limits:
+            self._hold_ties_to(RARE_TIES + DECODER_TIES * self.limits.scores, self.ties, batch=1)
+        if count := sum(int(tied[scores >= LOW_CONF].sum()) for scores, tied in self.ties):
+            rows = counted(count, "row")
+            log.info("Near ties in the decode function changed %s in %s", rows, self.where)
         return self.errors.count
 
     def read(self, image: ImageLike) -> tuple[_Probe, _Probe]:
@@ -215,6 +229,7 @@ class _Check:
                 raise self.failure("rows past num_detections are not zero", len(probes))
             self._compare_networks(probe.expected, output)
             self._hold_to_limits(len(probes))
+            self._hold_ties_to(DECODER_TIES_IN_AN_IMAGE, self.ties[-1:], len(probes))
             found = Found(*(row[:count] for row in rows))
             self._hold_to_plain_loop(output, found, len(probes))
             results.append((output, found))
@@ -264,6 +279,9 @@ class _Check:
 
     def _compare_networks(self, expected: Floats, output: Floats) -> None:
         spec = self.runner.spec
+        if spec.dialect.decoded:
+            self._require_named_classes(expected)
+            output = self._with_ties_undone(expected, output)
         theirs, ours = (reference.decode(each, spec) for each in (expected, output))
         products = [grid.conf[..., None] * grid.classes[:, None] for grid in (theirs, ours)]
         scores = np.maximum(_error(theirs.conf, ours.conf), _error(*products).max(axis=-1))
@@ -279,6 +297,42 @@ class _Check:
         if self.limits:
             wrong = (scores > self.limits.scores) | (boxes > self.limits.boxes)
             self.faint_misses += int(wrong[~clear].sum())
+
+    def _require_named_classes(self, expected: Floats) -> None:
+        spec = self.runner.spec
+        *_, scores, ids = expected.reshape(spec.cells, -1).T
+        if len(odd := np.setdiff1d(ids[scores > 0], np.arange(len(spec.names)))):
+            raise InputError(
+                f"the decode function gives the class id {odd[-1]:g} for an image, and there are "
+                f"{len(spec.names)} class names. Give the names with {option('names')}."
+            )
+
+    def _with_ties_undone(self, expected: Floats, output: Floats) -> Floats:
+        """A decode function's rows, with the baseline's choice in each that may be a tie.
+
+        A tie leaves the score as it is, unless the function gives a box under its own threshold a
+        score of 0. So other scores are always held to the limits.
+        """
+        if not self.limits:
+            return output
+        theirs, ours = (each.reshape(self.runner.spec.cells, -1) for each in (expected, output))
+        moved = _error(theirs[:, :4], ours[:, :4]).max(axis=1) > self.limits.boxes
+        zeroed = (theirs[:, 4] == 0) != (ours[:, 4] == 0)
+        tied = moved | zeroed | (theirs[:, 5] != ours[:, 5])
+        self.ties.append((np.maximum(theirs[:, 4], ours[:, 4]), tied))
+        undone = np.where(tied[:, None], theirs, ours)
+        undone[~zeroed, 4] = ours[~zeroed, 4]
+        return undone
+
+    def _hold_ties_to(
+        self, most: float, ties: Sequence[tuple[Floats, NDArray[np.bool_]]], batch: int
+    ) -> None:
+        if ties and (share := share_of_ties(*map(np.concatenate, zip(*ties, strict=True)))) > most:
+            raise self.failure(
+                f"the decode function gives another box or class than in {self.baseline.name} for "
+                f"rows that hold {share:.0%} of all the score, and near ties explain {most:.0%}",
+                batch,
+            )
 
     def _hold_to_limits(self, batch: int) -> None:
         scores, boxes = self.errors.scores, self.errors.boxes
