@@ -98,16 +98,47 @@ def test_each_image_of_a_batch_gets_what_it_gets_alone(kind):
     [
         (lambda x, net: net.head(x).view(16, 13, 4, 4), r"on one 32x32 .*test_wrappers.py, line"),
         (lambda x, net: net.head(nn.functional.dropout(x)), "each time.*F.dropout"),
-        (lambda x, net: net.head(x).view(1, 13, 4, 4), r"batch of two.*line.*`output_layer`"),
-        (lambda x, net: net.head(x).squeeze().permute(1, 2, 0), "not on a batch of two"),
-        (lambda x, net: net.head(x)[0], "not on a batch of two"),
-        (lambda x, net: net.head(x).softmax(0), "in a batch than alone"),
-        (lambda x, net: net.head(x).permute(1, 2, 3, 0), "in a batch than alone"),
     ],
 )
 def test_a_forward_that_no_wrapper_can_mend_is_explained(forward, message):
     with pytest.raises(InputError, match=message):
         from_module(with_forward(forward), OPTIONS)
+
+
+ONE_IMAGE = {
+    "view": (lambda x, net: net.head(x).view(1, 13, 4, 4), r"batch of two.*line"),
+    "squeeze": (lambda x, net: net.head(x).squeeze().permute(1, 2, 0), "not on a batch of two"),
+    "first": (lambda x, net: net.head(x)[0], "not on a batch of two"),
+    "mixes": (lambda x, net: net.head(x + x - x.mean(0)), "in a batch than alone"),
+}
+
+
+@pytest.mark.parametrize("kind", ONE_IMAGE)
+def test_a_forward_for_one_image_runs_and_needs_a_max_batch_of_one(kind, tmp_path):
+    forward, reason = ONE_IMAGE[kind]
+    assert_any_batch(run_checkpoint(from_module(with_forward(forward), OPTIONS)))
+    with pytest.raises(InputError, match=f"{reason}.*`max_batch=1`.*`output_layer`"):
+        yolo_deploy.export.to_onnx(with_forward(forward), tmp_path / "m.onnx", **OPTIONS)
+
+
+def test_a_file_for_one_image_never_takes_more(tmp_path, cli):
+    onnxruntime = pytest.importorskip("onnxruntime")
+    network, path, half = with_forward(ONE_IMAGE["mixes"][0]), tmp_path / "m.onnx", "half.onnx"
+    yolo_deploy.export.to_onnx(network, path, **OPTIONS, max_batch=1)
+    cli("export", path, "-o", tmp_path / half, "--precision", "fp16")
+    for file in (path, tmp_path / half):
+        with yolo_deploy.load(file) as runner:
+            assert_any_batch(runner)
+            more = "--max-batch", 2, "--precision", runner.precision
+        cli("export", file, "-o", tmp_path / "more.onnx", *more, fails="only one image")
+        session = onnxruntime.InferenceSession(file)  # Triton needs the batch's axis to be free
+        assert {x.shape[0] for x in [*session.get_inputs(), *session.get_outputs()]} == {"N"}
+
+
+def test_rows_that_are_no_grid_lead_to_the_last_layers():
+    network = with_forward(lambda x, net: net.head(x).flatten(2).transpose(1, 2)[..., :6].squeeze())
+    with pytest.raises(InputError, match=r"does not fit.*`output_layer`.*, head \[1, 13, 4, 4\]"):
+        from_module(network, OPTIONS)
 
 
 @pytest.mark.parametrize(

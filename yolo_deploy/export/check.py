@@ -28,7 +28,7 @@ from yolo_deploy.files import require_writable
 from yolo_deploy.images.preprocess import resample, to_network_input
 from yolo_deploy.images.read import ImageLike, Pixels
 from yolo_deploy.runner.fingerprint import take_fingerprint
-from yolo_deploy.runner.load import load, open_model, refuse_options
+from yolo_deploy.runner.load import load, one_image_error, open_model, refuse_options
 from yolo_deploy.runner.runner import Runner
 from yolo_deploy.spec.artifacts import read_metadata, sidecar, update_metadata
 from yolo_deploy.spec.kinds import FileKind
@@ -38,8 +38,8 @@ from yolo_deploy.spec.spec import Spec
 from yolo_deploy.spec.tensors import IMAGES, RESIZED
 from yolo_deploy.spec.tolerances import LIMITS
 from yolo_deploy.verify.baseline import Baseline, digest
-from yolo_deploy.verify.comparison import read_expected
 from yolo_deploy.verify.expected import check_expected
+from yolo_deploy.verify.expected_file import read_expected
 from yolo_deploy.verify.parity import ParityError, check_parity
 
 log = logging.getLogger(__name__)
@@ -50,6 +50,8 @@ class Checker:
 
     def __init__(self, baseline: Baseline, metadata: Metadata, options: CheckOptions) -> None:
         """With `options.expect`, the baseline itself must first give the user's detections."""
+        if metadata.max_batch > 1 and (fault := baseline.batch_fault()):
+            raise one_image_error(fault)
         self.baseline, self.tolerance = baseline, options.tolerance
         self.expected: Expected | None = metadata.expected
         self._expect_photos: list[Path] = []  # artifacts are compared on these too

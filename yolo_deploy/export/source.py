@@ -1,7 +1,7 @@
 """The model that an export starts from: a checkpoint, a module or an exported file."""
 
 import logging
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -57,7 +57,8 @@ class Source:
             from yolo_deploy.export.trace import trace
 
             log.info("Tracing %s: %s", self.name, self.metadata.spec)
-            return trace(self.checkpoint.network, self.metadata.spec)
+            one_image = bool(self.checkpoint.batch_fault)
+            return trace(self.checkpoint.network, self.metadata.spec, one_image=one_image)
         require("onnx_ir")
         from yolo_deploy.passes.onnx_file import read_part
 
@@ -72,7 +73,8 @@ class Source:
         """What the parity check compares with: the user's module, or the file, on the CPU."""
         metadata = self.metadata
         if self.checkpoint:
-            return Baseline(self.name, "fp32", metadata.spec.size, self.checkpoint.network_output)
+            run = self.checkpoint.network_output
+            return Baseline(self.name, "fp32", metadata.spec.size, run, self.batch_fault)
         assert self.path
         runner = load(self.path, device="cpu", precision=metadata.precision, concurrency=1)
         passed = metadata.parity.passed_in if metadata.parity else ()
@@ -83,4 +85,16 @@ class Source:
                 f"be the reference. Install a runtime that it passed in ({', '.join(passed)}), or "
                 "start from the checkpoint."
             )
-        return Baseline.of(self.name, runner)
+        return replace(Baseline.of(self.name, runner), batch_fault=self.batch_fault)
+
+    def batch_fault(self) -> str | None:
+        """Why the network can be exported only with a `max_batch` of 1, if that is so."""
+        if self.checkpoint:
+            return self.checkpoint.batch_fault
+        if self.metadata.max_batch > 1:
+            return None
+        network = self.network()
+        from yolo_deploy.export.network_graph import takes_one_image
+
+        fault = f"the network in {self.name} works for only one image at a time"
+        return fault if takes_one_image(network) else None

@@ -14,38 +14,27 @@ from torch import nn
 
 from yolo_deploy.backends.torch_detector import Flat
 from yolo_deploy.errors import InputError
-from yolo_deploy.graph.builder import FLOAT, OPSET, GraphBuilder
+from yolo_deploy.export.network_graph import network_graph
+from yolo_deploy.graph.builder import FLOAT, OPSET
 from yolo_deploy.spec.spec import Spec
-from yolo_deploy.spec.tensors import NETWORK_INPUT, NETWORK_OUTPUT, NETWORK_PREFIX
-
-DATA_DEPENDENT = {"NonMaxSuppression", "NonZero", "Loop", "If", "Scan"}
+from yolo_deploy.spec.tensors import NETWORK_INPUT, NETWORK_OUTPUT
 
 
-def trace(network: nn.Module, spec: Spec) -> ir.Graph:
-    """The network for any batch size, with its nodes named `network/module.path/Operator`."""
-    traced = _export(network, spec)
+def trace(network: nn.Module, spec: Spec, *, one_image: bool = False) -> ir.Graph:
+    """The network, with its nodes named `network/module.path/Operator`.
+
+    It takes a batch of any size, unless it is traced for `one_image`.
+    """
+    traced = _export(network, spec, one_image)
     shape = traced.inputs[0].shape
-    if not shape or not shape.is_dynamic(0):
+    if not one_image and not (shape and shape.is_dynamic(0)):
         raise InputError("the network's `forward` works for only one batch size")
-
-    # Copying leaves behind the exporter's notes, which hold local paths.
-    op = GraphBuilder("network")
-    for node in traced:
-        if node.op_type in DATA_DEPENDENT or node.domain:
-            raise InputError(
-                f"the network uses {node.op_type}, which cannot be replayed as one CUDA graph. "
-                "`forward` should return the raw grid, without branching on or selecting from it."
-            )
-        node.name = NETWORK_PREFIX + _layer_name(node)
-        op.copy(node)
-    for value in [*traced.initializers.values(), *(x for node in traced for x in node.outputs)]:
-        if value.name != NETWORK_OUTPUT:
-            op.copy_of(value).name = f"network:{value.name}"
-    return op.graph([op.copy_of(traced.inputs[0])], [op.copy_of(traced.outputs[0])])
+    return network_graph(traced, spec, _layer_name, one_image=one_image)
 
 
-def _export(network: nn.Module, spec: Spec) -> ir.Graph:
-    example = torch.zeros(2, spec.dialect.input_channels, spec.size.height, spec.size.width)
+def _export(network: nn.Module, spec: Spec, one_image: bool) -> ir.Graph:
+    image = spec.dialect.input_channels, spec.size.height, spec.size.width
+    example = torch.zeros(1 if one_image else 2, *image, dtype=torch.float32, device="cpu")
     try:
         with quiet():
             program = torch.onnx.export(
@@ -53,7 +42,7 @@ def _export(network: nn.Module, spec: Spec) -> ir.Graph:
                 (example,),
                 input_names=[NETWORK_INPUT],
                 output_names=[NETWORK_OUTPUT],
-                dynamic_shapes=[{0: torch.export.Dim("N")}],
+                dynamic_shapes=None if one_image else [{0: torch.export.Dim("N")}],
                 opset_version=OPSET,
                 dynamo=True,
                 optimize=False,

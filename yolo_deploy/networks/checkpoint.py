@@ -1,10 +1,10 @@
 """From a checkpoint and the user's options to a network and its spec."""
 
-import copy
 import logging
 import warnings
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Self
 
 import numpy as np
 from msgspec import structs
@@ -13,10 +13,11 @@ from torch import nn
 
 from yolo_deploy.errors import InputError, listed, option
 from yolo_deploy.networks.darknet import read_darknet
+from yolo_deploy.networks.plain import copy_module, unwrapped, with_plain_weights
 from yolo_deploy.networks.probe import Network, flat_output, probe_network
 from yolo_deploy.networks.trained import read_model_config
 from yolo_deploy.networks.user_module import build_user_module
-from yolo_deploy.networks.weights import CheckpointTensors, load_weights, read_tensors
+from yolo_deploy.networks.weights import PARAMETRIZED, CheckpointTensors, load_weights, read_tensors
 from yolo_deploy.networks.yolov1 import build_recognised, recognise
 from yolo_deploy.spec import reference
 from yolo_deploy.spec.dialects import DialectFile, read_dialect
@@ -38,6 +39,14 @@ class Checkpoint:
     spec: Spec
     name: str
     assumed: bool = False  # whether the dialect is a guess from the weights' keys
+    batch_fault: str | None = None  # why it can be exported only with a `max_batch` of 1
+
+    @classmethod
+    def of(cls, network: Network) -> Self:
+        """The network with its known dialect. Raises `InputError` if that does not fit."""
+        return cls(
+            network.module, network.spec(), network.name, network.assumed, network.batch_fault
+        )
 
     def network_output(
         self, pixels: NDArray[np.uint8], dialect: Dialect | None = None
@@ -53,8 +62,7 @@ def open_checkpoint(
 
     `default` fills in what the options leave out, as when checking an artifact.
     """
-    network = _open(path, options, default, needs_dialect=True)
-    checkpoint = Checkpoint(network.module, network.spec(), network.name, network.assumed)
+    checkpoint = Checkpoint.of(_open(path, options, default, needs_dialect=True))
     if checkpoint.assumed:
         message = (
             f"assumed from the keys of {path.name}: {checkpoint.spec}. A fork with other "
@@ -72,14 +80,17 @@ def open_network(path: Path, options: CheckpointOptions) -> Network:
 
 def from_module(module: nn.Module, options: CheckpointOptions) -> Checkpoint:
     """Make a checkpoint of a copy, so the caller's module keeps its mode, device and precision."""
+    if options.get("dialect") is None:
+        raise InputError("a module needs a dialect, since weights do not say how to read it")
+    return Checkpoint.of(module_network(module, options))
+
+
+def module_network(module: nn.Module, options: CheckpointOptions) -> Network:
+    """Like `from_module`, but it needs no dialect and does not read the output as a grid."""
     if not isinstance(module, nn.Module):
         raise InputError(f"expected a torch.nn.Module, not {type(module).__name__}")
-    if not (known := _given_dialect(options, None)):
-        raise InputError("a module needs a dialect, since weights do not say how to read it")
-    with InputError.explaining("cannot copy the module", Exception):
-        module = copy.deepcopy(_unwrapped(module))
-    network = probe_network(module, type(module).__name__, options, known)
-    return Checkpoint(network.module, network.spec(), network.name)
+    known, module = _given_dialect(options, None), unwrapped(module)
+    return probe_network(copy_module(module), type(module).__name__, options, known)
 
 
 def _open(
@@ -100,9 +111,11 @@ def _open(
                 "read their output. If you do not know it, `yolo-deploy identify` finds it."
             )
         with build_user_module(model, options.get("model_args") or {}) as built:
-            module = _unwrapped(built).float().cpu()
+            module = unwrapped(built).float().cpu()
+            saved = with_plain_weights(saved, module.state_dict())
             load_weights(module, saved, f"Check {option('model')} and {option('model_args')}.")
             return probe_network(module, path.name, options, known)
+    saved = with_plain_weights(saved)
     if config:
         module = config.build()
         load_weights(module, saved, f"Name its network with {option('model')}.")
@@ -149,10 +162,12 @@ def _open_recognised(
     """Open the 24-layer network of a project that is recognised from the checkpoint's keys."""
     if not (found := recognise(saved)):
         keys = listed(list(filter(saved.allows, saved.tensors)), 3)
-        raise InputError(
+        message = (
             f"the keys of {saved.path} ({keys}) are of no known architecture. Name its network "
             f"with {option('model', 'FILE.py:NAME')} and its conventions with {option('dialect')}."
         )
+        parametrized = any("parametrizations." in key for key in saved.tensors)
+        raise InputError(f"{message} {PARAMETRIZED}" if parametrized else message)
     known = given or read_dialect(found.project)
     size = given_size(options) or known.imgsz
     if given and not size:  # without a dialect, the warning shows the size
@@ -191,11 +206,3 @@ def _given_dialect(options: CheckpointOptions, spec: Spec | None) -> DialectFile
         imgsz=given.imgsz or spec.size,
         grid=given.grid or (Size(spec.columns, spec.rows) if same_size else None),
     )
-
-
-def _unwrapped(module: nn.Module) -> nn.Module:
-    """The module inside DataParallel and torch.compile."""
-    if isinstance(module, nn.DataParallel | nn.parallel.DistributedDataParallel):
-        return _unwrapped(module.module)
-    compiled = dict(module.named_children()).get("_orig_mod")
-    return module if compiled is None else _unwrapped(compiled)

@@ -2,24 +2,24 @@
 
 import logging
 import sys
-from collections.abc import Iterable
-from contextlib import redirect_stdout
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, redirect_stdout
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 import torch
-from msgspec import structs
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from yolo_deploy.errors import InputError, option
-from yolo_deploy.networks.user_module import describe_error
+from yolo_deploy.networks.plain import make_weights_constant
+from yolo_deploy.networks.user_module import STAY_ON_DEVICE, describe_error, gpu_advice
 from yolo_deploy.networks.wrappers import UpToLayers, for_any_batch, run_alone, suggest_layers
-from yolo_deploy.spec.dialects import DialectFile
+from yolo_deploy.spec.dialects import DialectFile, for_channels
 from yolo_deploy.spec.fitting import fit
 from yolo_deploy.spec.options import CheckpointOptions, given_size
-from yolo_deploy.spec.spec import VOC_NAMES, Dialect, Size, Spec
+from yolo_deploy.spec.spec import VOC_NAMES, Size, Spec
 
 log = logging.getLogger(__name__)
 
@@ -38,6 +38,9 @@ class Network:
     shape: tuple[int, ...]  # of the output for one image
     known: DialectFile | None  # from the `dialect` option or the checkpoint, with `names` applied
     assumed: bool = False  # whether `known` is a guess from the weights' keys
+    batch_fault: str | None = None  # why it can be exported only with a `max_batch` of 1
+    # Sentences for an error, if the output is no grid. They list a user's last layers.
+    no_grid_advice: Callable[[], str] = lambda: ""
 
     def run(self, planes: NDArray[np.float32]) -> NDArray[np.float32]:
         """`[N, channels, H, W]` to the flat output, `[N, width]`."""
@@ -46,8 +49,14 @@ class Network:
     def spec(self) -> Spec:
         """Fit the known dialect to the network. Raises `InputError` if it does not fit."""
         assert self.known
-        dialect = _for_channels(self.known.dialect, self.channels)
-        return fit(dialect, self.known.names or VOC_NAMES, self.size, self.shape, self.known.grid)
+        dialect = for_channels(self.known.dialect, self.channels)
+        names = self.known.names or VOC_NAMES
+        try:
+            return fit(dialect, names, self.size, self.shape, self.known.grid)
+        except InputError as error:
+            if "does not fit" not in str(error):
+                raise
+            raise InputError(f"{error}{self.no_grid_advice()}") from error
 
 
 def probe_network(
@@ -63,6 +72,8 @@ def probe_network(
     Only a user's own `forward` needs `check_batches`. Raises `InputError`.
     """
     module.float().cpu().eval()
+    make_weights_constant(module)
+    own = module
     if layers := _output_layers(options):
         module = UpToLayers(module, layers).eval()
     if known:
@@ -70,15 +81,26 @@ def probe_network(
     size = given_size(options) or (known.imgsz if known else None)
     usual_channels = known.dialect.input_channels if known else 3
 
-    with torch.no_grad(), redirect_stdout(sys.stderr):
-        found = _find_input(module, size, usual_channels)
-        if check_batches:
-            pair = _noise_images(found.size, found.channels)
-            if isinstance(module, UpToLayers):
-                module.check_each_runs_once(pair[:1].clone())
-            module = for_any_batch(module, pair, found.shape)
+    with _trial_runs():
+        size, channels, shape = _find_input(module, size, usual_channels)
+        if not check_batches:
+            return Network(module, name, size, channels, shape, known)
+        pair = _noise_images(size, channels)
+        if isinstance(module, UpToLayers):
+            module.check_each_runs_once(pair[:1].clone())
+        module, batch_fault = for_any_batch(module, pair, shape)
     module.eval()  # not chained, since a module's own `train` often returns None
-    return Network(module, name, found.size, found.channels, found.shape, known)
+
+    @_trial_runs()
+    def advice() -> str:
+        return (
+            f" If `forward` decodes the grid, {suggest_layers(own, pair[:1].clone())} For an "
+            f"encoding that no dialect describes, there is {option('decode')}."
+        )
+
+    return Network(
+        module, name, size, channels, shape, known, batch_fault=batch_fault, no_grid_advice=advice
+    )
 
 
 def flat_output(module: nn.Module, planes: NDArray[np.float32]) -> NDArray[np.float32]:
@@ -86,6 +108,13 @@ def flat_output(module: nn.Module, planes: NDArray[np.float32]) -> NDArray[np.fl
     with torch.inference_mode():
         output: NDArray[np.float32] = module(torch.from_numpy(planes)).flatten(1).float().numpy()
     return output
+
+
+@contextmanager
+def _trial_runs() -> Iterator[None]:
+    """Keep runs of the user's `forward` from printing to stdout or using up random numbers."""
+    with torch.no_grad(), torch.random.fork_rng(devices=[]), redirect_stdout(sys.stderr):
+        yield
 
 
 class _Signature(NamedTuple):
@@ -162,9 +191,11 @@ def _run_once(module: nn.Module, size: Size, channels: int) -> _Signature:
             "the file."
         ) from error
     except Exception as error:
+        if gpu_advice(error):
+            raise InputError(f"`forward` fails on the CPU: {describe_error(error)}") from error
         raise _ForwardError(
             f"the network fails on one {size} image: {describe_error(error)}. Check "
-            f"{option('imgsz')}, and that `forward` takes a batch of any size. If it fails while "
+            f"{option('imgsz')}, and that `forward` takes a single image. If it fails while "
             f"it decodes, name the submodule that gives the raw grid with {option('output_layer')}."
         ) from error
     if not isinstance(output, Tensor):
@@ -172,6 +203,8 @@ def _run_once(module: nn.Module, size: Size, channels: int) -> _Signature:
             f"`forward` returns a {type(output).__name__}, not one tensor, so "
             + suggest_layers(module, image)
         )
+    if output.device.type != "cpu":
+        raise InputError(f"`forward` moves its output to {output.device}. {STAY_ON_DEVICE}")
     has_batch_axis = output.shape[:1] == (1,)
     return _Signature(size, channels, tuple(output.shape[1:] if has_batch_axis else output.shape))
 
@@ -179,20 +212,7 @@ def _run_once(module: nn.Module, size: Size, channels: int) -> _Signature:
 def _noise_images(size: Size, channels: int) -> Tensor:
     """Two images, `[2, channels, H, W]`, that differ in brightness and in contrast."""
     generator = torch.Generator().manual_seed(0)
-    noise = torch.rand(2, channels, size.height, size.width, generator=generator)
+    shape = 2, channels, size.height, size.width
+    noise = torch.rand(shape, generator=generator, dtype=torch.float32, device="cpu")
     noise[1] = 3 * noise[1] - 2.5
     return noise
-
-
-def _for_channels(dialect: Dialect, channels: int) -> Dialect:
-    """The dialect, changed to grey images if the network has one input channel."""
-    if channels == dialect.input_channels:
-        return dialect
-    if channels == 3:
-        raise InputError('the network takes 3 channels, and the dialect says `channels = "grey"`')
-    if len({*zip(dialect.mean, dialect.std, strict=True)}) > 1:
-        raise InputError(
-            f"the network takes 1 channel, and the dialect {dialect.name} normalises 3 "
-            'differently. In a dialect file, set `channels = "grey"` with one `mean` and one `std`.'
-        )
-    return structs.replace(dialect, channels="grey")

@@ -24,6 +24,7 @@ from torch import nn
 
 from yolo_deploy.errors import InputError, listed, option
 from yolo_deploy.files import require_file
+from yolo_deploy.networks.plain import copy_module, unwrapped
 
 # PyTorch and its neighbours import these at any moment, so a project's folder never replaces one.
 RESERVED_NAMES = sys.stdlib_module_names | {
@@ -32,18 +33,37 @@ RESERVED_NAMES = sys.stdlib_module_names | {
 }  # fmt: skip
 FOLDER_PACKAGE = "model_folder"  # the package of a file whose own folder cannot be imported by name
 
+# What PyTorch says when code asks for a GPU that is not there, or mixes it with the CPU.
+NO_GPU = re.compile(
+    r"not compiled with CUDA|no NVIDIA driver|No CUDA GPUs|NVIDIA driver .* too old|"
+    r"Cannot initialize CUDA|Cannot access accelerator|torch\.cuda\.\w+ not available|"
+    r"from the 'CUDA' backend|not linked with support for cuda|CUDA driver version is insufficient"
+)
+MIXED_DEVICES = re.compile(r"same device.*cuda|type \((torch\.cuda\.|CUDA).* the same", re.DOTALL)
+STAY_ON_DEVICE = (
+    "The network is checked and traced on the CPU, so `forward` must stay on its input's device: "
+    'write `.to(x.device)` and `device=x.device` in place of `.cuda()` and `"cuda"`.'
+)
+
 _import_lock = threading.RLock()  # all threads share `sys.path` and `sys.modules`
 
 
 @contextmanager
-def build_user_module(reference: str, arguments: Mapping[str, object]) -> Iterator[nn.Module]:
-    """Yield the network that `FILE.py:NAME` or `package.module:NAME` builds from these arguments.
+def build_user_module(
+    reference: str | Callable[..., object], arguments: Mapping[str, object]
+) -> Iterator[nn.Module]:
+    """Yield the network that a callable, `FILE.py:NAME` or `package.module:NAME` builds.
 
     Run the network once inside the block. If `forward` imports one of the project's modules, that
     is an error, since later it could silently get another module of the same name, or none.
 
     Raises `InputError`, with the user's own line, if importing or calling the code fails.
     """
+    if callable(reference):
+        name = getattr(reference, "__name__", type(reference).__name__)
+        # The callable may be, or may return, a network that the caller goes on using.
+        yield copy_module(unwrapped(_build(UserCode(reference, name, None, []), arguments)))
+        return
     with _import_lock:
         with imported(reference, "model") as code:
             module = _build(code, arguments)
@@ -96,7 +116,31 @@ def imported(reference: str, option_name: str) -> Iterator[UserCode]:
 
 
 def describe_error(error: BaseException) -> str:
-    """An exception from the user's code, and the last line of theirs that it passed through."""
+    """An exception from the user's code, and the last line of theirs that it passed through.
+
+    If the cause is that the code assumes a GPU, this also says what to change.
+    """
+    advice = gpu_advice(error)
+    return f"{_with_line(error)}. {advice.removesuffix('.')}" if advice else _with_line(error)
+
+
+def gpu_advice(error: BaseException) -> str | None:
+    """What to change, if this exception comes from code that assumes a GPU."""
+    if "deserialize object on" in str(error):
+        return (
+            'The file was saved on a GPU that is not here: give `torch.load` `map_location="cpu"`.'
+        )
+    if NO_GPU.search(str(error)):
+        return (
+            'The code assumes a GPU, and PyTorch has none here: remove `.cuda()` and `"cuda"`, or '
+            "use them only if `torch.cuda.is_available()`. Inside `forward`, use `x.device`."
+        )
+    if MIXED_DEVICES.search(str(error)):
+        return f"The code assumes a GPU. {STAY_ON_DEVICE}"
+    return None
+
+
+def _with_line(error: BaseException) -> str:
     text = f"{type(error).__name__}: {str(error).strip()}"
     packages, own_package = Path(torch.__file__).parents[1], Path(__file__).parents[1]
     libraries = (f"{packages}{os.sep}", f"{own_package}{os.sep}", sysconfig.get_path("stdlib"))
@@ -179,10 +223,8 @@ def _build(code: UserCode, arguments: Mapping[str, object]) -> nn.Module:
     except MemoryError:
         raise
     except (Exception, SystemExit) as error:
-        raise InputError(
-            f"calling {name} failed ({option('model_args')} sets its arguments): "
-            + describe_error(error)
-        ) from error
+        hint = "" if gpu_advice(error) else f" ({option('model_args')} sets its arguments)"
+        raise InputError(f"calling {name} failed{hint}: {describe_error(error)}") from error
     if not isinstance(module, nn.Module):
         raise InputError(f"{name} returned {type(module).__name__}, not a torch.nn.Module")
     return module

@@ -29,6 +29,10 @@ StateDict = dict[str, Tensor]
 TOP = "."  # what `weights_key` calls the top of the file
 MAX_VISITS = 16  # to one dict, since objects that refer to each other have countless paths
 SAVE_AGAIN = "Where it was made, save the weights alone: torch.save(model.state_dict(), path)"
+PARAMETRIZED = (
+    "The file has the inputs of a parametrization, but not its code. Register it in the code that "
+    "builds the network, or call `parametrize.remove_parametrizations` before saving."
+)
 
 # What batch norm, thop and torchstat keep inside layers. A network runs the same without them.
 LAYER_COUNTERS = {
@@ -370,6 +374,8 @@ class _WeightSets:
         where = f"{saved.path}, under {_as_key(prefix)}," if prefix else saved.path
         details = "; ".join(f"{kind}: {listed(keys)}" for kind, keys in problems.items())
         message = f"the weights in {where} do not fit the network. {details}."
+        if any("parametrizations." in key for key in problems.get("unused", ())):
+            return f"{message} {PARAMETRIZED}"
         if problems.keys() != {"unused"} or any(k.startswith(prefix) for k in problems["unused"]):
             return message
         choice = option("weights_key", _as_key(prefix))

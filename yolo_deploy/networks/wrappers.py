@@ -1,7 +1,7 @@
 """Wrappers that make a user's `forward` give the raw grid, for a batch of any size.
 
-`for_any_batch` deals with a `forward` that loses the batch's axis, and `UpToLayers` with one that
-goes on to decode the grid.
+`for_any_batch` deals with a `forward` that loses the batch's axis or takes only one image, and
+`UpToLayers` with one that goes on to decode the grid.
 """
 
 import difflib
@@ -26,11 +26,13 @@ BATCH_TOLERANCE = 1e-3  # of the largest output: far above rounding, which varie
 # Batches
 
 
-def for_any_batch(module: nn.Module, pair: Tensor, shape: Sequence[int]) -> nn.Module:
+def for_any_batch(
+    module: nn.Module, pair: Tensor, shape: Sequence[int]
+) -> tuple[nn.Module, str | None]:
     """The module, wrapped if necessary, so that an image gets the same output in a batch as alone.
 
     `pair` holds two different images to check that with, and `shape` is that of one image's output.
-    Raises `InputError` if the wrapper does not help.
+    If the wrapper has to run the images one by one, the second result says why.
     """
     first, squeezes = run_alone(module, pair[:1])
     second, _ = run_alone(module, pair[1:])
@@ -42,7 +44,7 @@ def for_any_batch(module: nn.Module, pair: Tensor, shape: Sequence[int]) -> nn.M
     for candidate in candidates:
         try:
             if _matches(candidate(pair.clone()), wanted):
-                return candidate
+                return candidate, None
         except MemoryError:
             raise
         except Exception as error:
@@ -56,10 +58,11 @@ def for_any_batch(module: nn.Module, pair: Tensor, shape: Sequence[int]) -> nn.M
     problem = "gives an image another output in a batch than alone"
     if failures:
         problem = f"works on one image, but not on a batch of two: {failures[0]}"
-    raise InputError(
-        f"`forward` {problem}. Make it keep the images apart, on its first axis. If the cause "
-        f"lies after the last layer, {suggest_layers(module, pair[:1].clone())}"
-    )
+    try:
+        module(pair[:1].clone())
+    except Exception:  # then it is the `squeeze` that fails, as in `run_alone`
+        module = KeepBatchAxis(module, shape)
+    return OneByOne(module, shape), f"`forward` {problem}"
 
 
 def run_alone(module: nn.Module, image: Tensor) -> tuple[Any, bool]:
@@ -87,6 +90,18 @@ class KeepBatchAxis(nn.Module):
         with _SqueezeMode(keep_batch_axis=True):
             output: Tensor = self.module(planes)
         return output.reshape(planes.shape[0], *self.shape)
+
+
+class OneByOne(nn.Module):
+    """Runs a `module` that is right only for a single image on each image in turn."""
+
+    def __init__(self, module: nn.Module, shape: Sequence[int]) -> None:
+        super().__init__()
+        self.module, self.shape = module, tuple(shape)
+
+    def forward(self, planes: Tensor) -> Tensor:
+        """`[N, C, H, W]` to `[N, *shape]`."""
+        return torch.cat([self.module(each).reshape(1, *self.shape) for each in planes.split(1)])
 
 
 class _SqueezeMode(TorchFunctionMode):

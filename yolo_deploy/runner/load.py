@@ -83,11 +83,14 @@ def load(
 
     if kind is FileKind.CHECKPOINT:
         checkpoint = read_checkpoint(path, options)
+        usual_batch = 1 if checkpoint.batch_fault else DEFAULT_MAX_BATCH
         metadata = Metadata(
             spec=checkpoint.spec,
             source_size=Size(*source_size) if source_size else None,
-            max_batch=DEFAULT_MAX_BATCH if max_batch is None else max_batch,
+            max_batch=usual_batch if max_batch is None else max_batch,
         )
+        if checkpoint.batch_fault and metadata.max_batch > 1:
+            raise one_image_error(checkpoint.batch_fault)
         return open_model(checkpoint, metadata, run_options, max_pixels)
 
     refuse_options(path, {"source_size": source_size, "max_batch": max_batch, **options})
@@ -173,6 +176,15 @@ def refuse_options(path: Path, options: Mapping[str, object]) -> None:
     """Raise `InputError` if an artifact is given any option that describes a checkpoint."""
     if given := [option(name) for name, value in options.items() if value is not None]:
         raise InputError(f"{path} carries its own spec, so it takes no {', '.join(given)}")
+
+
+def one_image_error(batch_fault: str) -> InputError:
+    """The error for a larger `max_batch` than 1, with a network that has this fault."""
+    return InputError(
+        f"{batch_fault}. Give {option('max_batch', 1)}, or make `forward` keep the images of a "
+        "batch apart, on its first axis. If the cause lies after the last layer, "
+        f"{option('output_layer')} leaves it out."
+    )
 
 
 def verify_advice(artifact: Path, against: str | None = None) -> str:

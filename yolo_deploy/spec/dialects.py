@@ -111,6 +111,20 @@ def choices(key: str) -> tuple[str, ...]:
     return tuple(word for kind in kinds if get_origin(kind) is Literal for word in get_args(kind))
 
 
+def for_channels(dialect: Dialect, channels: int) -> Dialect:
+    """The dialect, changed to grey images if the network has one input channel."""
+    if channels == dialect.input_channels:
+        return dialect
+    if channels == 3:
+        raise InputError('the network takes 3 channels, and the dialect says `channels = "grey"`')
+    if len({*zip(dialect.mean, dialect.std, strict=True)}) > 1:
+        raise InputError(
+            f"the network takes 1 channel, and the dialect {dialect.name} normalises 3 "
+            'differently. In a dialect file, set `channels = "grey"` with one `mean` and one `std`.'
+        )
+    return msgspec.structs.replace(dialect, channels="grey")
+
+
 def to_toml(spec: Spec, untested: Collection[str] = ()) -> str:
     """The text of a dialect file for this spec, written as changes to the nearest built-in.
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Annotated, TypedDict
+from typing import Annotated, Any, TypedDict
 
 from yolo_deploy.errors import InputError, option
 from yolo_deploy.files import StrPath
@@ -13,6 +13,7 @@ from yolo_deploy.spec.spec import Size
 BUNDLED = Path(__file__).parents[1] / "bundled" / "voc-mobilenetv4.safetensors"
 
 ImageSize = int | str | tuple[int, int]  # 448, "640x480", or (width, height)
+Expect = StrPath | Sequence[Mapping[str, Any]]  # a .jsonl file, or its lines as dicts
 
 
 class CheckpointOptions(TypedDict, total=False):

@@ -22,6 +22,8 @@ class Baseline:
     precision: str
     size: Size
     run: Callable[[Pixels], Floats]  # RGB [N, H, W, 3] to the network's output, [N, width]
+    # Why the network is right only for one image at a time, if so. Finding out may read a file.
+    batch_fault: Callable[[], str | None] = lambda: None
     _outputs: dict[str, Floats] = field(default_factory=dict, init=False)
 
     @classmethod
