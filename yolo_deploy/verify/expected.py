@@ -13,7 +13,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from msgspec import structs
-from numpy.typing import NDArray
 
 from yolo_deploy.errors import InputError, counted, option
 from yolo_deploy.images.preprocess import project_pixels, resample, resize, to_network_input
@@ -334,7 +333,7 @@ def _rerun(
     """The photo, decoded again after this dialect's resize and order of channels."""
     own, size = decoded.spec.dialect, decoded.spec.size
     pixels = np.asarray(read_picture(decoded.photo.path))
-    frame: NDArray[Any]
+    frame: Any  # grey levels, as floats or as bytes
     if takes_floats and dialect.float_resize:
         frame = project_pixels(pixels, size, dialect)
     else:  # OpenCV need not be installed for a model that does not use it
