@@ -21,7 +21,9 @@ def network():
     torch.manual_seed(0)
     layers = nn.Conv2d(3, 16, 4, 4), nn.ReLU(), nn.Conv2d(16, 16, 3, 1, 1), nn.ReLU()
     module = nn.Sequential(*layers, nn.Conv2d(16, len(ANCHORS) * (5 + len(NAMES)), 2, 2))
-    nn.init.normal_(module[-1].weight, std=0.6)
+    nn.init.normal_(module[-1].weight, std=1.5)
+    with torch.no_grad():  # centred, so that every class is the top one somewhere
+        module[-1].bias -= module(torch.rand(8, 3, 32, 48)).mean((0, 2, 3))
     return module
 
 

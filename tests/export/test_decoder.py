@@ -15,6 +15,7 @@ from tests.graphs import edited, output_of, tamper
 from tests.helpers import assert_same_rows, run_checkpoint
 from yolo_deploy import InputError
 from yolo_deploy.backends.base import RunOptions
+from yolo_deploy.backends.open_vino import OpenVinoBackend
 from yolo_deploy.export.build import Pipeline, Recipe, export
 from yolo_deploy.export.decoder import joined, network_and_decoder
 from yolo_deploy.export.options import ExportOptions
@@ -37,7 +38,7 @@ def fp32(tmp_path_factory):
     return path
 
 
-def wanted(image, conf=0.3):
+def wanted(image, conf=0.2):
     """Rows of box, score and class, from plain loops and torchvision's NMS."""
     with torch.no_grad():
         output = anchors.network()(torch.tensor(image / 255).float().permute(2, 0, 1)[None])[0]
@@ -50,7 +51,7 @@ def wanted(image, conf=0.3):
 
 
 def found(runner, image, **options):
-    boxes = runner.predict(image, conf=0.3, **options)
+    boxes = runner.predict(image, conf=0.2, **options)
     return np.column_stack([boxes.xyxy / [48, 32, 48, 32], boxes.confidence, boxes.class_id])
 
 
@@ -119,9 +120,13 @@ def assert_corners_are_fp32(runner):
 def test_openvino_lowers_only_the_network(fp32, monkeypatch):
     monkeypatch.setattr("yolo_deploy.backends.open_vino.has_bf16", lambda: True)
     with yolo_deploy.load(fp32, runtime="openvino", precision="bf16") as runner:
-        _, lowered, _ = runner.backend.requests[0]
-        assert [port.get_names() for port in lowered.model_outputs] == [{"raw_output"}]
         assert_corners_are_fp32(runner)
+        assert matches(runner, runner.metadata.fingerprint)
+        backend = OpenVinoBackend(
+            fp32, runner.metadata, RunOptions(precision="bf16", concurrency=1)
+        )
+    ((_, lowered, _),) = backend.requests
+    assert [port.get_names() for port in lowered.model_outputs] == [{"raw_output"}]
 
 
 @pytest.mark.parametrize("precision", ["fp32", "fp16"])

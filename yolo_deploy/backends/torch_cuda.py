@@ -61,7 +61,8 @@ class TorchCudaBackend(CudaBackend):
         size, channels = self.metadata.spec.size, self.metadata.spec.dialect.input_channels
         decoder = None
         if isinstance(network, Decoded):
-            network, decoder = network.module, network.decoder.on_device(self.device)
+            decoder = network.decoder.on_device(self.device)
+            network = network.module
         if self.fp16:
             shape = self.metadata.max_batch, channels, size.height, size.width
             folded = fold_batch_norms(network, shape).half()

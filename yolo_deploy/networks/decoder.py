@@ -48,7 +48,7 @@ def with_decoder(network: Network, decode: str | DecodeFunction) -> "DecodedNetw
         classes = _count_classes(decoder, rows)
         _check_tracing(decoder)
     shape, module = tuple(rows.shape[1:]), Decoded(network.module, decoder).eval()
-    parts = vars(network) | {"module": module, "shape": shape}
+    parts: dict[str, Any] = vars(network) | {"module": module, "shape": shape}
     decoded = DecodedNetwork(**parts, bare=network, decoder=decoder, classes=classes)
     if decoded.known:
         check_limits(Metadata(spec=decoded.spec(), max_det=1))
@@ -138,7 +138,7 @@ def _function(decode: str | DecodeFunction) -> DecodeFunction:
 
 def _unpacked(result: object, batch: int) -> Sequence[Tensor]:
     """The function's three tensors. Raises `InputError` if it returned anything else."""
-    parts = result if isinstance(result, tuple | list) else [result]
+    parts: Sequence[Any] = result if isinstance(result, tuple | list) else [result]
     if len(parts) == 3 and all(isinstance(part, Tensor) for part in parts):
         boxes, scores, ids = parts
         fits = scores.ndim == 2 and scores.shape[0] == batch and scores.shape[1] > 0

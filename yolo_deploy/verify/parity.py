@@ -238,10 +238,14 @@ class _Check:
     def run_batch(self, members: Sequence[tuple[_Probe, Floats]]) -> None:
         """Each member is an image with the output that it gave on its own."""
         results = self.run([probe for probe, _ in members])
+        spec = self.runner.spec
+        # Of a decode function's rows only the scores count, since a tie can change the rest.
+        steady = np.s_[4 :: spec.cell_width] if spec.dialect.decoded else np.s_[:]
         for (probe, alone), (output, _) in zip(members, results, strict=True):
-            allowed = BATCH_DRIFT * np.linalg.norm(alone - probe.expected)
-            allowed += 1e-3 * np.linalg.norm(probe.expected)
-            if not self.limits and np.linalg.norm(output - probe.expected) > allowed:
+            expected = probe.expected[steady]
+            allowed = BATCH_DRIFT * np.linalg.norm(alone[steady] - expected)
+            allowed += 1e-3 * np.linalg.norm(expected)
+            if not self.limits and np.linalg.norm(output[steady] - expected) > allowed:
                 raise self.failure("an image's result is not what it is alone", len(members))
 
     def run_extremes(self) -> None:
