@@ -4,10 +4,12 @@ These are the network's own numbers, so the right dialect gives them to within F
 also show what labels cannot: the rules for the list, and a mean and a std that are on no list.
 """
 
+import bisect
 import itertools
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from functools import cache, cached_property
+from typing import Any
 
 import numpy as np
 from msgspec import structs
@@ -157,7 +159,12 @@ class DetectionEvidence(Evidence):
         return self.error(other) <= AS_GOOD * self.error(spec) and self._passes_check(other)
 
     def with_fitted_normalisation(self, spec: Spec) -> Spec:
-        return _fit_normalisation(self, spec)
+        fitted = _fit_normalisation(self, spec)
+        if spec.dialect.resize != "pillow-bicubic" or self.fit(fitted) is Fit.EXACT:
+            return fitted
+        # A sharper filter looks like more contrast, so it may have been chosen for a wrong std.
+        bilinear = changed(fitted, {"resize": "pillow", "float_resize": False})
+        return self.cheapest([fitted, _fit_normalisation(self, bilinear)])
 
     def with_round_normalisation(self, spec: Spec) -> Spec:
         return _round_normalisation(self, spec)
@@ -269,6 +276,8 @@ def _stage_reached(wrong: Counter[str], count: int) -> str:
 
 # The rules for the list
 
+FEW_DIFFERENCES, RULES_TO_REFIT = 12, 8
+HIGHER_IOUS = np.arange(512) / 4000
 # Tenths and then twentieths, each from the middle outwards.
 ROUND_VALUES = [
     step / 20 for step in sorted(range(1, 21), key=lambda step: (step % 2, abs(step - 10)))
@@ -276,26 +285,50 @@ ROUND_VALUES = [
 
 
 def find_list_rules(comparison: Comparison, spec: Spec) -> tuple[Spec, ListCounts]:
+    """The closest rules with round thresholds, and how their lists compare with the user's."""
+    best = _with_round_threshold(comparison, closest_list_rules(comparison, spec), "iou")
+    if best.dialect.min_box_conf is not None:
+        best = _with_round_threshold(comparison, best, "min_box_conf")
+    return best, comparison.lists(best.dialect)
+
+
+def closest_list_rules(comparison: Comparison, spec: Spec, **only: Sequence[Any]) -> Spec:
     """The rules that give the user's lists or, if none do, those that come closest.
 
     A rule differs from its usual value, the dialect's default, only where the lists demand it.
+    `only` narrows the values that are tried for some keys.
     """
     # With a threshold on the conf, `min_box_conf` could only repeat it.
     floors = [None] if spec.dialect.score == "conf" else [None, comparison.least_conf()]
     spec = changed(spec, search_space.values_of(DEFAULT, LIST_KEYS))
-    rules = variants(spec, product(**list_rules(spec), min_box_conf=floors))
-    best, fewest = spec, np.inf
+    rules = variants(spec, product(**list_rules(spec) | only, min_box_conf=floors))
+    tried = []
     for rule in sorted(rules, key=_unusualness):
         rule = changed(rule, {"iou": comparison.least_iou(rule.dialect)})
-        if (count := differences(comparison.lists(rule.dialect, fewest))) < fewest:
-            best, fewest = rule, count
-        if not fewest:
-            break
+        if comparison.fits(rule.dialect):
+            return rule
+        tried.append(rule)
 
-    best = _with_round_threshold(comparison, best, "iou")
-    if best.dialect.min_box_conf is not None:
-        best = _with_round_threshold(comparison, best, "min_box_conf")
-    return best, comparison.lists(best.dialect)
+    def count(rule: Spec) -> int:
+        return differences(comparison.lists(rule.dialect, give_up_at=FEW_DIFFERENCES))
+
+    nearest = sorted(tried, key=count)[:RULES_TO_REFIT]
+    return min((_with_higher_iou(comparison, rule) for rule in nearest), key=count)
+
+
+def _with_higher_iou(comparison: Comparison, spec: Spec) -> Spec:
+    """The spec with the least `iou` at which no more boxes are missing than extra.
+
+    A box may survive NMS and then be dropped, as under `one_per_cell`. The user's boxes may overlap
+    such a box more than they overlap each other, so they can understate the threshold.
+    """
+    specs = list(variants(spec, product(iou=(spec.dialect.iou + HIGHER_IOUS).clip(0, 1).tolist())))
+
+    def complete(each: Spec) -> bool:
+        lists = comparison.lists(each.dialect, give_up_at=FEW_DIFFERENCES)
+        return lists.missing <= lists.extra
+
+    return specs[min(bisect.bisect_left(specs, True, key=complete), len(specs) - 1)]
 
 
 def _unusualness(rule: Spec) -> tuple[int, float, int]:
@@ -352,16 +385,19 @@ def _round_normalisation(evidence: DetectionEvidence, fitted: Spec) -> Spec:
     for common in sorted(nearby, key=evidence.cost):
         if evidence.error(common) < CLEARLY_LESS * error:
             return common
-    mean, std = np.multiply([dialect.mean, dialect.std], dialect.divisor)
-    rounded = (
+    rounded = round_normalisations(fitted)
+    return next((each for each in rounded if evidence.error(each) < ROUNDING_LOSS * error), fitted)
+
+
+def round_normalisations(spec: Spec) -> Iterator[Spec]:
+    """The spec with its mean and std in ever more digits, as fractions and as grey levels."""
+    mean, std = np.multiply([spec.dialect.mean, spec.dialect.std], spec.dialect.divisor)
+    changes = (
         normalisation(divisor, (mean / divisor).round(places) + 0.0, (std / divisor).round(places))
         for digits in range(2, 8)
         for divisor, places in ((255.0, digits), (1.0, digits - 2))
     )
-    good = (
-        each for each in variants(fitted, rounded) if evidence.error(each) < ROUNDING_LOSS * error
-    )
-    return next(good, fitted)
+    return variants(spec, changes)
 
 
 def _leaps(spec: Spec) -> Iterator[Spec]:

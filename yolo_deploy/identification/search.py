@@ -149,6 +149,21 @@ def search(
     return min(failures, key=lambda attempt: evidence.cost(attempt.spec))
 
 
+def best_decoding(evidence: Evidence, shapes: Sequence[Spec], *, thorough: bool) -> Spec:
+    """Step 1 alone, for shapes that already have the right preprocessing."""
+    among_shapes = _Search(evidence, shapes, on_step=lambda step: None)
+    return polished(evidence.sample, among_shapes.decodings(shapes[0], thorough=thorough)[0])
+
+
+def polished(evidence: Evidence, spec: Spec) -> Spec:
+    """The spec after each single change to its encodings or its scoring that is a gain."""
+    while True:
+        others = variants(spec, search_space.decoding_changes(spec.dialect))
+        if (better := _best(evidence, spec, others)) == spec:
+            return spec
+        spec = better
+
+
 class _Search:
     """The search among one group of shapes. It steers by the sample, and concludes on all."""
 
@@ -191,7 +206,7 @@ class _Search:
 
         for spec in sorted(tried, key=self.sample.cost)[:THOROUGH_STARTS]:
             self.on_step("Trying every layout with every encoding")
-            yield min([spec, *self._decodings(spec, thorough=True)], key=self.sample.cost)
+            yield min([spec, *self.decodings(spec, thorough=True)], key=self.sample.cost)
 
     def _decode_each(self, specs: Iterable[Spec]) -> Iterator[Spec]:
         """The best decoding under each spec's preprocessing, until one comes close."""
@@ -202,12 +217,12 @@ class _Search:
             if not self.evidence.precise and distance > nearest - LABEL_MARGIN:
                 continue
             nearest = distance
-            best = self._decodings(spec)[0]
+            best = self.decodings(spec)[0]
             yield best
             if self.sample.fit(best) in (Fit.CLOSE, Fit.EXACT):
                 return
 
-    def _decodings(self, spec: Spec, *, thorough: bool = False) -> list[Spec]:
+    def decodings(self, spec: Spec, *, thorough: bool = False) -> list[Spec]:
         """The best ways to decode the output under this spec's preprocessing, best first."""
         proposals = self._proposals(only(spec.dialect, PREPROCESSING_KEYS), thorough)
         scored = [self._with_scoring(proposal.spec) for proposal in proposals]
@@ -221,7 +236,7 @@ class _Search:
 
     def _decode_again(self, spec: Spec) -> Spec:
         """The best decoding under the spec's preprocessing, unless the spec's own is better."""
-        fresh = self.sample.with_order_and_rules(self._decodings(spec)[0])
+        fresh = self.sample.with_order_and_rules(self.decodings(spec)[0])
         return spec if self.sample.is_better(spec, fresh) else fresh
 
     # 2. The preprocessing
@@ -256,8 +271,7 @@ class _Search:
         while True:
             start = spec
             if evidence.precise:
-                changes = search_space.decoding_changes(spec.dialect)
-                spec = _best(evidence, spec, variants(spec, changes))
+                spec = polished(evidence, spec)
             # Precise evidence reaches the values that are further away by fitting them.
             changes = search_space.preprocessing_changes(spec.dialect, nearby=evidence.precise)
             spec = _best(evidence, spec, self._plausible(spec, variants(spec, changes)))
@@ -301,7 +315,7 @@ class _Search:
     def _other_layouts(self, spec: Spec) -> list[Spec]:
         """The spec in each other shape and layout that the sample does not rule out."""
         others: list[Spec] = []
-        for decoding in self._decodings(spec):
+        for decoding in self.decodings(spec):
             reshaped = structs.replace(decoding, dialect=spec.dialect)
             others += variants(reshaped, [values_of(decoding.dialect, LAYOUT_KEYS)])
         return self._plausible(spec, others)

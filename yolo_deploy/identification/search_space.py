@@ -22,7 +22,7 @@ PREPROCESSING_KEYS = (*RESIZE_KEYS, "channels", "divisor", "mean", "std")
 LAYOUT_KEYS = ("boxes", "layout", "box_order", "channels_first")
 LIST_KEYS = (
     "candidates", "min_box_conf", "threshold_on", "rank_by", "nms_scope", "overlap",
-    "clip_before_nms", "one_per_cell", "iou",
+    "overlap_padding", "clip_before_nms", "one_per_cell", "iou",
 )  # fmt: skip
 BOX_PARTS = ("centre", "size", "conf")
 
@@ -68,7 +68,7 @@ CENTRES = product(
     centre_activation=["none", "sigmoid", "tanh"],
     centre_origin=["corner", "centre"],
     centre_unit=choices("centre_unit"),
-) + product(centre_activation=["none", "sigmoid"], centre_origin=["image"], centre_unit=["image"])
+) + product(centre_activation=["none", "sigmoid", "tanh"], centre_origin=["image"], centre_unit=["image"])
 SIZES = product(
     size_activation=["none", "sigmoid"],
     size_sqrt=[False, True],
@@ -211,7 +211,8 @@ def decoding_changes(dialect: Dialect) -> list[Change]:
     """Each single change to how boxes and scores are read from their fields."""
     keys = [f"{part}_activation" for part in BOX_PARTS]
     keys += ["centre_origin", "centre_unit", "size_unit", "score"]
-    if dialect.score != "conf":
-        keys.append("class_activation")
     changes = [{key: value} for key in keys for value in choices(key)]
+    # If the score is the conf, the class values only choose the class, and only a clamp makes ties.
+    by_conf = dialect.score == "conf"
+    changes += product(class_activation=["none", "clamp"] if by_conf else choices("class_activation"))
     return [*changes, {"size_sqrt": not dialect.size_sqrt}]

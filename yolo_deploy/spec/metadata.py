@@ -74,7 +74,7 @@ class Parity(Struct, frozen=True, kw_only=True):
 class Expected(Struct, frozen=True, kw_only=True):
     """The record of a passed comparison with the detections of the user's own code."""
 
-    file: str  # its name, without a folder
+    file: str  # its name, without a folder; or the name of the user's detect function
     images: int
     boxes: int
     conf: float  # the user's threshold, as inferred
@@ -84,6 +84,10 @@ class Expected(Struct, frozen=True, kw_only=True):
     network: str | None = None  # the checkpoint or file whose network ran
     near_ties: int | None = None  # boxes that only one list has, and that noise explains
     untested: tuple[str, ...] | None = None  # the dialect's keys for which another value fits too
+    # Only a detect function has these.
+    pixel_error: float | None = None  # between its input to the network and ours, in grey levels
+    planted_outputs: int = 0  # that it was given in place of its network's
+    planted_boxes: int = 0  # that it made of those
 
 
 class Tuning(Struct, frozen=True, kw_only=True):
@@ -149,7 +153,9 @@ class Metadata(Versioned, frozen=True, kw_only=True):
     @property
     def has_fast_resize(self) -> bool:
         """Whether `fast_resize` can make a difference: only where a CPU uses Pillow's filter."""
-        return self.spec.dialect.resize == "pillow" and not self.source_size and not self.engine
+        dialect = self.spec.dialect
+        in_pillow = dialect.resize == "pillow" and not dialect.float_resize
+        return in_pillow and not self.source_size and not self.engine
 
     @property
     def uses_fast_resize(self) -> bool:

@@ -51,6 +51,12 @@ MOST_NEAR_TIES = 0.25  # as a share of the boxes that agree
 CLEARLY_CLOSER = 3  # a setting is ruled out if its errors are this many times another's
 THRESHOLD_STEP = 0.05  # a threshold is untested if a value this far from it fits too
 
+# The proof against the user's detect function, in which each stage starts from the same numbers
+FUNCTION_GREY_LEVELS = 2  # libraries round a resize, or a conversion to grey, in their own ways
+FUNCTION_NETWORK = 5e-3  # of the largest output. On a GPU, the function's convolutions use TF32.
+FUNCTION_LIMITS = Limits(scores=1e-4, boxes=0.01)
+NETWORK_PIXELS = 2  # a box must be this near too: much code rounds it before scaling it back
+
 # The fingerprint that `load` checks
 FINGERPRINT_SLACK = 1e-3  # added to the limits, so that `load` refuses only an error that matters
 FINGERPRINT_FAINT_MISSES = 0.05  # the share of all boxes that may differ if they are faint

@@ -8,6 +8,7 @@ from collections import Counter
 from collections.abc import Sequence
 
 import numpy as np
+from numpy.typing import NDArray
 
 from yolo_deploy.spec import reference
 from yolo_deploy.spec.reference import Floats, Ints
@@ -18,6 +19,7 @@ from yolo_deploy.spec.tolerances import (
     PIXEL_NOISE,
     ROUNDING,
     UNSEEN_NOISE,
+    Limits,
 )
 from yolo_deploy.verify.expected_file import ExpectedFile as ExpectedFile
 from yolo_deploy.verify.expected_file import Photo as Photo
@@ -59,7 +61,7 @@ class DecodedPhoto(Offered):
 
     def overlaps(self, first: Places, second: Places, dialect: Dialect) -> Floats:
         """`[n, m]`: the overlaps that NMS sees, or -1 for a pair that it does not compare."""
-        boxes = self.grid.boxes.clip(0, 1) if dialect.clip_before_nms else self.grid.boxes
+        boxes = reference.nms_boxes(self.grid.boxes, dialect, self.spec.size)
         one, other = boxes[first.cell, first.box], boxes[second.cell, second.box]
         shared = reference.overlap(one[:, None], other, dialect.overlap)
         compared = (first.label[:, None] == second.label) | (dialect.nms_scope == "all")
@@ -72,10 +74,19 @@ def differences(lists: ListCounts) -> int:
     return lists.missing + lists.extra + (lists.near_ties if many else 0)
 
 
+def _noise_limits(scores: Floats, score_error: float) -> Limits:
+    # Where every score is small, a fixed limit would let any of them pass.
+    score_limit = min(PIXEL_NOISE.scores, float(np.abs(scores).max()) / 4) + ROUNDING
+    # Noise that leaves the scores alone does not move the boxes far.
+    moved = np.clip(4 * score_error / score_limit, 0.25, 1)
+    return Limits(score_limit, float(PIXEL_NOISE.boxes * moved))
+
+
 class Comparison:
     """The errors of the user's boxes and scores, and the noise that they show."""
 
-    def __init__(self, photos: Sequence[DecodedPhoto]) -> None:
+    def __init__(self, photos: Sequence[DecodedPhoto], limits: Limits | None = None) -> None:
+        """By default, the limits allow for noise in the pixels that the network was given."""
         self.photos = photos
         scores = np.concatenate([each.photo.found.scores for each in photos])
         score_errors = np.abs(np.concatenate([each.score_errors() for each in photos]))
@@ -86,12 +97,8 @@ class Comparison:
         self.count = len(scores)
         self.score_error, self.box_error = float(score_errors.max()), float(box_errors.max())
 
-        # Where every score is small, a fixed limit would let any of them pass.
-        self.score_limit = min(PIXEL_NOISE.scores, float(np.abs(scores).max()) / 4) + ROUNDING
+        self.score_limit, self.box_limit = limits or _noise_limits(scores, self.score_error)
         score_noise = min(self.score_error, self.score_limit)
-        # Noise that leaves the scores alone does not move the boxes far.
-        moved = np.clip(4 * score_noise / self.score_limit, 0.25, 1)
-        self.box_limit = float(PIXEL_NOISE.boxes * moved)
         self._wrong_box = box_errors > self.box_limit + rounding
         self._wrong_score = score_errors > self.score_limit
 
@@ -126,14 +133,22 @@ class Comparison:
 
         A class must be its cell's top one, unless the dialect or `any_class` allows them all.
         """
+        faults = self._faults(any_class)
+        return Counter(faults[faults != ""].tolist())
+
+    def first_wrong_photo(self) -> int:
+        """The index of the first photo that `wrong_values` finds a fault in."""
+        ends = np.cumsum([len(each.theirs.cell) for each in self.photos])
+        return int(ends.searchsorted((self._faults(False) != "").argmax(), "right"))
+
+    def _faults(self, any_class: bool) -> NDArray[np.str_]:
         gaps = np.concatenate([each.class_gaps() for each in self.photos])
         wrong_class = gaps > 2 * self.noise.factors
         if any_class or self.photos[0].spec.dialect.candidates == "every-class":
             wrong_class[:] = False
-        kinds = np.select(
+        return np.select(
             [self._wrong_box, wrong_class, self._wrong_score], ["boxes", "classes", "scores"], ""
         )
-        return Counter(kinds[kinds != ""].tolist())
 
     def threshold(self, dialect: Dialect) -> float:
         """The user's conf threshold, taken to be just under the least that they kept."""

@@ -238,6 +238,8 @@ def list_rules(spec: Spec) -> dict[str, Sequence[Any]]:
         "rank_by": [] if by_conf else choices("rank_by"),
         "nms_scope": choices("nms_scope") if len(spec.names) > 1 else [],
         "overlap": choices("overlap"),
+        # `x2 - x1 + 1`, on the network's pixels or on fractions
+        "overlap_padding": [0.0, 1.0, float(spec.size.width)],
         "clip_before_nms": [False, True],
         "one_per_cell": [False, True] if len(candidates) > 1 else [],
     }

@@ -1,0 +1,87 @@
+"""Finding the dialect of the user's detect function by watching it run.
+
+1. `preprocessing` solves the resize and the normalisation from what the network is given.
+2. `decoding` plants `outputs` in place of the network's, and finds how they become boxes.
+3. `rules` finds the thresholds and the rules of NMS, and tests each of them on purpose.
+4. `proof` compares the result with the function, on the user's photos and on new outputs.
+"""
+
+import math
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+from msgspec import structs
+
+from yolo_deploy.files import scratch_folder
+from yolo_deploy.identification.search import OnStep
+from yolo_deploy.identification.search_space import describe_change
+from yolo_deploy.identification.watching.decoding import (
+    answers_to,
+    find_decoding,
+    require_photo_pixels,
+)
+from yolo_deploy.identification.watching.function import (
+    DecodingError,
+    DetectFunction,
+    ImageWriter,
+    NoDialectError,
+)
+from yolo_deploy.identification.watching.outputs import Outputs
+from yolo_deploy.identification.watching.preprocessing import solve_preprocessing
+from yolo_deploy.identification.watching.proof import Proof, prove
+from yolo_deploy.identification.watching.rules import RuleSearch
+from yolo_deploy.spec.spec import Size, Spec
+
+__all__ = ["DecodingError", "DetectFunction", "ImageWriter", "NoDialectError", "Proof", "watch"]
+
+PROBE_SIDE = 800  # so that boxes which are rounded to pixels still say much
+MOST_BLIND_CALLS = 16
+
+
+def watch(
+    function: DetectFunction,
+    photos: Sequence[Path],
+    names: Sequence[str] | None = None,
+    given: Spec | None = None,
+    on_step: OnStep = lambda step: None,
+) -> Proof:
+    """Find the function's dialect and thresholds, and prove them. Or prove a `given` spec.
+
+    Raises:
+        NoDialectError: No dialect gives the function's boxes, or the given one does not.
+        InputError: The function fails, or returns something other than detections.
+    """
+    with scratch_folder() as folder:
+        images = ImageWriter(folder, photos[0])
+        on_step("Solving the preprocessing")
+        preprocessing = solve_preprocessing(function, images)
+
+        on_step("Finding the decoding")
+        probe, smaller = (_blank(images, function.network.size, n) for n in (PROBE_SIDE, 0))
+        outputs = Outputs(function, function.input_for(photos[0]), seed=0)
+        answers = answers_to(function, probe, outputs.blind(), MOST_BLIND_CALLS)
+        require_photo_pixels(function, answers[0], smaller)
+        spec, answers = find_decoding(function, preprocessing, names, outputs, answers, given)
+
+        on_step("Testing the rules for the list")
+        search = RuleSearch(function, outputs, spec, answers)
+        found = search.find()
+
+        on_step("Comparing on your photos, and on new planted outputs")
+        rules = found._replace(spec=given) if given else found
+        try:
+            return prove(function, rules, photos, images, outputs, search.answers)
+        except NoDialectError as error:
+            if not given:
+                raise
+            named = structs.replace(found.spec.dialect, name=given.dialect.name)
+            change = describe_change(given, structs.replace(found.spec, dialect=named))
+            hint = f"\nThe dialect that comes closest to your function has {change}."
+            raise type(error)(f"{error}{hint if change else ''}", found.spec) from None
+
+
+def _blank(images: ImageWriter, size: Size, side: int) -> Path:
+    """An image that no letterbox pads: at least twice the input's size, or with no `side`, its own."""
+    times = max(math.ceil(side / min(size)), 2) if side else 1
+    return images.save(np.full((times * size.height, times * size.width, 3), 128, np.uint8))

@@ -1,0 +1,203 @@
+"""Made-up outputs of a network, to plant in place of its own.
+
+Before anything is known of the decoding, an output can only be random numbers. Once there is a spec
+to encode with, it can be a crowd of boxes that overlap, compete and cross the image's edges.
+"""
+
+import functools
+import itertools
+from collections.abc import Iterator
+
+import numpy as np
+
+from yolo_deploy.identification.watching.function import DetectFunction, Floats32
+from yolo_deploy.spec import reference
+from yolo_deploy.spec.reference import Floats
+from yolo_deploy.spec.spec import Spec
+
+# Most of an output's values, and its spikes. Between them they make boxes under any activation.
+LEVELS = [(0.35, 0.95), (-1.0, 5.0), (0.6, 1.0), (0.5, 6.0), (0.2, 0.9), (-2.0, 7.0), (2.0, 8.0)]
+SPIKES = 0.15  # their share of the values
+CROWDS = (14, 24, 8, 3, 18, 2)  # cells that hold boxes. Much NMS code is slow on long lists.
+MOST_SEPARATE = 120  # more boxes than an export keeps by default
+TRIES, USUAL_CONF = 8, 0.2  # for picking a crowd from random outputs
+FAINT = 2e-4  # the conf of a box that no threshold lets by
+STRAY = 0.08  # the share of values that leave their usual range, which shows any clamp
+
+
+class Outputs:
+    """Generates flat outputs for one network, within the range that the network can give."""
+
+    def __init__(self, function: DetectFunction, planes: Floats32, seed: int) -> None:
+        """`planes` is an input that the function really gave to the network."""
+        self.function, self.rng = function, np.random.default_rng(seed)
+        inputs = planes[None].copy(), -100 * planes[None]
+        self.real, extreme = (np.nan_to_num(function.network.run(each)[0]) for each in inputs)
+        # After a final sigmoid, it cannot matter what the function would do with other values.
+        self.bounded = all(each.min() >= 0 and each.max() <= 1 for each in (self.real, extreme))
+
+    def blind(self) -> Iterator[Floats32]:
+        """Endless random outputs, for a decoding that is unknown."""
+        rng, width = self.rng, len(self.real)
+        for level, spike in itertools.cycle(LEVELS):
+            # Where most values are equal, the encoding shows even under the wrong layout.
+            spikes = spike * rng.uniform(0.6, 1, width)
+            yield self.possible(np.where(rng.random(width) < SPIKES, spikes, level))
+            spread = abs(spike - level) * rng.uniform(0.2, 0.5)
+            yield self.possible(rng.normal(level, spread, width))
+            if level > 1:  # sizes in pixels are far larger than any of these
+                yield self.possible(rng.permutation(self.real) * rng.uniform(0.5, 2, width))
+
+    def crowds(self, spec: Spec) -> Iterator[Floats32]:
+        """Endless outputs with boxes that overlap, at every size, conf and class value."""
+        return self._busy(spec) if spec.dialect.decoded else self._encoded_crowds(spec)
+
+    def _busy(self, spec: Spec) -> Iterator[Floats32]:
+        """A decode function cannot be run backwards, so its crowds are picked from random outputs."""
+
+        def distance_from(count: int, output: Floats32) -> float:
+            grid = reference.decode(self.function.output(output), spec)
+            inside = ((grid.boxes > -0.1) & (grid.boxes < 1.1)).all(axis=-1) & grid.sized
+            strong = grid.conf > USUAL_CONF
+            return float(abs(np.sum(strong & inside) - count) + np.sum(strong & ~inside) / 2)
+
+        blind = self.blind()
+        for count in itertools.cycle(CROWDS):
+            # No two values may be equal, or NMS would meet ties.
+            outputs = [self.near(output, 0.2) for output in itertools.islice(blind, TRIES)]
+            yield min(outputs, key=functools.partial(distance_from, 2 * count))
+
+    def _encoded_crowds(self, spec: Spec) -> Iterator[Floats32]:
+        for count in itertools.cycle(CROWDS):
+            yield self._encode(spec, *self._boxes(spec), *self._scores(spec, count))
+
+    def _boxes(self, spec: Spec) -> tuple[Floats, Floats]:
+        """The offsets and sizes of a crowd. A cell's boxes range from near copies to strangers."""
+        rng, cells, reach = self.rng, spec.cells, _reach(spec)
+        difference = 10 ** rng.uniform(-2.5, 0, (cells, 1, 1))
+        shared, own = rng.random((cells, 1, 4)), rng.random((cells, spec.dialect.boxes, 4))
+        offsets, sizes = np.split(shared * (1 - difference) + own * difference, 2, axis=-1)
+        largest = np.minimum(max(spec.columns, spec.rows) ** -rng.uniform(0.05, 1), reach)
+        sizes = (0.35 + 0.65 * sizes) * largest
+
+        moved, negative, oversize = rng.random((3, cells, 1, 1)) < STRAY
+        offsets += moved * rng.choice([-0.6, 0.6], (cells, 1, 2))
+        sizes[..., :1] *= np.where(negative, -1, 1)
+        sizes[..., 1:] += oversize * reach[1] * 0.8
+        return offsets, sizes
+
+    def _scores(self, spec: Spec, count: int) -> tuple[Floats, Floats]:
+        """The confs and class values of a crowd, whose boxes lie in `count` cells."""
+        rng, cells = self.rng, spec.cells
+        # The cells are near each other, so that even boxes no larger than a cell meet.
+        places = np.column_stack(np.divmod(np.arange(cells), spec.columns))
+        distance = np.hypot(*(places - rng.choice(places)).T) + rng.uniform(0, 3, cells)
+        unused = distance.argsort().argsort() >= count
+        conf = rng.random((cells, spec.dialect.boxes)) ** rng.choice([0.3, 0.6, 1, 3], (cells, 1))
+        conf[unused] *= FAINT
+
+        labels = rng.integers(len(spec.names), size=cells)
+        labels = np.where(rng.random(cells) < 0.8, rng.choice(labels[:2], cells), labels)
+        classes = self._classes(spec, labels, 1 - rng.random(cells) ** 2.5)
+
+        high_conf, high_class, negative = rng.random((3, cells)) < STRAY
+        conf[high_conf] *= 1.4
+        classes[high_class] *= 1.4
+        if spec.dialect.score == "conf":  # then a clamp shows only where two classes are past it
+            classes[high_class] += 1
+        # Two negative values make a positive score. They go only as low as the network's own do.
+        real = reference.decode(self.real, spec)
+        if real.conf.min() < 0 and real.classes.min() < 0:
+            conf[negative] = real.conf.min() * rng.uniform(0.5, 1, conf[negative].shape)
+            classes[negative] = real.classes.min() * rng.uniform(0.5, 1, classes[negative].shape)
+        return conf, classes
+
+    def separate(self, spec: Spec) -> Iterator[Floats32]:
+        """Endless outputs with a small, sure box in each cell. The classes and boxes take turns."""
+        rng, (cells, boxes) = self.rng, (spec.cells, spec.dialect.boxes)
+        count = min(cells, MOST_SEPARATE)
+        if spec.dialect.decoded:
+            yield from self._busy(spec)
+        for start in itertools.count(0, count):
+            turn = rng.permutation(cells)
+            sure = (turn < count)[:, None] & (np.arange(boxes) == (turn[:, None] + start) % boxes)
+            conf = rng.uniform(0.9, 1, (cells, boxes)) * np.where(sure, 1, FAINT)
+            sizes = rng.uniform(0.3, 0.5, (cells, boxes, 2)) / [spec.columns, spec.rows]
+            labels = (turn + start) % len(spec.names)
+            classes = self._classes(spec, labels, rng.uniform(0.97, 1, cells))
+            yield self._encode(spec, rng.uniform(0.4, 0.6, sizes.shape), sizes, conf, classes)
+
+    def near(self, output: Floats32, scale: float) -> Floats32:
+        """The output with every value moved a little, by about this share of its size."""
+        return self.possible(output * np.exp(scale * self.rng.normal(size=len(output))))
+
+    def possible(self, values: Floats) -> Floats32:
+        """The values as an output that the network could give."""
+        if self.bounded:  # reflected, since clipping would make ties
+            values = np.where(values < 0, -values, values)
+            values = np.where(values > 1, 1 / np.maximum(values, 1), values)
+        return values.astype(np.float32)
+
+    def _classes(self, spec: Spec, labels: reference.Ints, top: Floats) -> Floats:
+        """`[cells, C]`: each label has the value `top`, and a runner-up has most of the rest."""
+        rng, cells, count = self.rng, np.arange(spec.cells), len(spec.names)
+        values = rng.uniform(0, FAINT, (spec.cells, count))
+        values *= top[:, None]
+        runner_up = (labels + rng.integers(1, 3, spec.cells)) % count
+        values[cells, runner_up] = np.minimum(1 - top, top) * rng.uniform(0.3, 0.98, spec.cells)
+        values[cells, labels] = top
+        return values
+
+    def _encode(
+        self, spec: Spec, offsets: Floats, sizes: Floats, conf: Floats, classes: Floats
+    ) -> Floats32:
+        """The output that decodes to these values, as far as the spec's activations can give them.
+
+        Offsets are in cells, from the cell's corner. Sizes are in fractions of the input.
+        """
+        dialect, activations = spec.dialect, spec.dialect.activations
+        across = _across(spec)
+        if dialect.centre_origin == "image":
+            row, column = np.divmod(np.arange(spec.cells), spec.columns)
+            offsets = offsets + np.column_stack([column, row])[:, None]
+        elif dialect.centre_origin == "centre" and activations["centre"] in ("none", "tanh"):
+            offsets = offsets - 0.5
+        centres = _inverse(offsets * across[dialect.centre_unit] / across["cell"], activations["centre"])
+        sizes = sizes * across[dialect.size_unit]
+        if dialect.size_sqrt:
+            sizes = np.sign(sizes) * np.sqrt(np.abs(sizes))
+        sizes = _inverse(sizes, activations["size"])
+        values = {
+            **{"x": centres[..., 0], "y": centres[..., 1], "w": sizes[..., 0], "h": sizes[..., 1]},
+            "conf": _inverse(conf, activations["conf"]),
+            "classes": _inverse(classes, activations["classes"]),
+        }
+        output = np.zeros(spec.output_width)
+        places = reference.split_fields(np.arange(spec.output_width, dtype=float), spec)
+        for field, place in places.items():
+            output[place.astype(int)] = values[field]
+        return self.possible(output)
+
+
+def _across(spec: Spec) -> dict[str, Floats]:
+    """How many of each unit span the input, across and down."""
+    counts = {"image": (1, 1), "cell": (spec.columns, spec.rows), "pixel": spec.size}
+    return {unit: np.array(count, float) for unit, count in counts.items()}
+
+
+def _reach(spec: Spec) -> Floats:
+    """The largest width and height that the spec can give, up to the whole input."""
+    limited = spec.dialect.activations["size"] in ("sigmoid", "clamp")
+    return 1 / _across(spec)[spec.dialect.size_unit] if limited else np.ones(2)
+
+
+def _inverse(values: Floats, activation: str) -> Floats:
+    """What an activation turns into these values, or into the nearest that it can give."""
+    if activation == "sigmoid":
+        values = np.where(values > 1, 1 / np.maximum(values, 1), np.abs(values)).clip(1e-9, 1 - 1e-4)
+        values = np.log(values / (1 - values))
+    elif activation == "tanh":
+        values = np.arctanh(values.clip(-0.99, 0.99))
+    elif activation in ("exp", "softmax"):
+        values = np.log(np.abs(values) + 1e-9)
+    return values

@@ -1,0 +1,238 @@
+"""The proof that a dialect is the function's, on photos and outputs that the search did not use.
+
+Each stage is compared on its own, from the function's own numbers, so that no error hides in the
+noise of an earlier stage: the pixels, the network, the boxes and scores, and the list.
+"""
+
+import itertools
+import math
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from yolo_deploy.errors import InputError, counted
+from yolo_deploy.identification.watching.function import (
+    Answer,
+    DecodingError,
+    DetectFunction,
+    Floats32,
+    ImageWriter,
+    NoDialectError,
+    compare,
+)
+from yolo_deploy.identification.watching.outputs import Outputs
+from yolo_deploy.identification.watching.preprocessing import input_error
+from yolo_deploy.identification.watching.rules import Rules
+from yolo_deploy.images.preprocess import from_network_input, to_network_input
+from yolo_deploy.images.read import read_header, read_picture
+from yolo_deploy.spec import reference
+from yolo_deploy.spec.metadata import Expected
+from yolo_deploy.spec.reference import Found
+from yolo_deploy.spec.spec import Size, Spec
+from yolo_deploy.spec.tolerances import FUNCTION_GREY_LEVELS, FUNCTION_NETWORK
+from yolo_deploy.verify.comparison import Comparison, DecodedPhoto, differences
+from yolo_deploy.verify.expected import describe_lists, describe_values
+from yolo_deploy.verify.matching import ListCounts
+
+CROWDS, MOST_SEPARATE = 8, 4
+UPRIGHT = 1  # in EXIF
+
+
+class Proof(NamedTuple):
+    """Rules that gave all the function's answers."""
+
+    rules: Rules
+    record: Expected
+    photos: Sequence[Path]
+    planted: list[Floats32]  # outputs of which the rules make the function's lists
+    longest_list: int  # in the photos
+
+
+def prove(
+    function: DetectFunction,
+    rules: Rules,
+    photos: Sequence[Path],
+    images: ImageWriter,
+    outputs: Outputs,
+    earlier: Sequence[Answer],
+) -> Proof:
+    """Hold the rules to the function. `earlier` holds the answers that the search was given.
+
+    Raises `NoDialectError`, which names the first stage that differs.
+    """
+    real = [function.ask(photo) for photo in photos]
+    _check_inputs(function, real, rules)
+    _check_network(function, real[0])
+    # What differs in a photo is easier to recognise than what differs in a planted output.
+    _check_lists([*real, *earlier], rules, len(real))
+
+    planted = [function.ask(_odd_image(images, outputs, rules.spec), x) for x in _fresh(rules, outputs)]
+    _check_inputs(function, planted, rules)
+    _check_lists([*planted, *earlier], rules, 0)
+
+    record = _record(function, real, planted, rules)
+    longest = max(len(each.found.scores) for each in real)
+    return Proof(rules, record, photos, [each.output for each in planted], longest)
+
+
+def _fresh(rules: Rules, outputs: Outputs) -> list[Floats32]:
+    """Crowds, and outputs that hold every class between them."""
+    spec, function = rules.spec, outputs.function
+
+    def crowding(raw: Floats32) -> tuple[bool, int]:
+        """Whether there is a list at all, and how many boxes NMS takes from it."""
+        output, uncapped = function.output(raw), rules._replace(max_det=None)
+        kept, every = (len(x.detect(output).scores) for x in (uncapped, uncapped.with_value("iou", 1)))
+        return kept > 0, every - kept or kept
+
+    crowds = sorted(itertools.islice(outputs.crowds(spec), 3 * CROWDS), key=crowding)[-CROWDS:]
+    turns = min(max(math.ceil(len(spec.names) / spec.cells), spec.dialect.boxes), MOST_SEPARATE)
+    return [*crowds, *itertools.islice(outputs.separate(spec), turns)]
+
+
+def _odd_image(images: ImageWriter, outputs: Outputs, spec: Spec) -> Path:
+    """Of a random size near that of a small photo, or of the network's input if that is larger."""
+    sides = np.maximum(spec.size, 320) * outputs.rng.uniform(0.8, 1.5, 2)
+    return images.noise(Size(*sides.astype(int).tolist()))
+
+
+# The stages
+
+
+def _check_inputs(function: DetectFunction, answers: Sequence[Answer], rules: Rules) -> None:
+    for answer in answers:
+        errors = input_error(np.asarray(read_picture(answer.image)), answer.planes, rules.spec)
+        if errors.max() <= FUNCTION_GREY_LEVELS:
+            continue
+        hint = (
+            "A dialect can stretch or pad an image, with a bilinear filter or Pillow's bicubic "
+            "one, and then scale each channel. It cannot crop, or adapt to an image's colours."
+        )
+        if read_header(answer.image)[1] != UPRIGHT:
+            hint = (
+                "That photo has an EXIF tag that turns it, and a Runner obeys the tag. Pillow does "
+                "so only in `ImageOps.exif_transpose`, so add that call to your function."
+            )
+        ours = answer._replace(output=_our_output(function, answer, rules.spec))
+        raise NoDialectError(
+            f"the preprocessing differs: in {_where(answer)}, the network's input is up to "
+            f"{errors.max():.0f} grey levels from ours, and {errors.mean():.1f} on average. "
+            f"{hint}{_side_by_side(ours, rules)}",
+            rules.spec,
+        )
+
+
+def _check_network(function: DetectFunction, answer: Answer) -> None:
+    error = np.abs(function.network.run(answer.planes[None].copy())[0] - answer.raw).max()
+    if not error <= FUNCTION_NETWORK * np.abs(answer.raw).max():
+        raise InputError(
+            f"the network differs: on the same input, a copy of it is up to {error:.2g} from what "
+            f"it gave inside {function.name}. Its weights must be the same in every call, and it "
+            "must use no random numbers."
+        )
+
+
+def _check_lists(answers: Sequence[Answer], rules: Rules, photos: int) -> None:
+    """Compare the values, and then the lists. The first of the answers are `photos` real ones."""
+    spec = rules.spec
+    comparison = compare(answers, spec, rules.max_det)
+    places = [
+        answer.image.name if number < photos else "a planted output"
+        for number, answer in enumerate(answers)
+    ]
+    if wrong := comparison.wrong_values():
+        number = comparison.first_wrong_photo()
+        photo = comparison.photos[number]
+        raise DecodingError(
+            f"the decoding differs: {describe_values(wrong, comparison)}."
+            + _two_boxes(photo.photo.found, photo.found(photo.theirs), photo.photo.size, spec, places[number]),
+            spec,
+        )
+    lists = [comparison.list_of(each, spec.dialect, rules.conf) for each in comparison.photos]
+    if differences(total := ListCounts.total(lists)._replace(near_ties=0)):
+        number = next(n for n, each in enumerate(lists) if each.missing or each.extra)
+        raise NoDialectError(
+            f"the rules for the list differ: {describe_lists(total)}, at conf {rules.conf:.3g} "
+            f"and iou {spec.dialect.iou:.3g}.{_side_by_side(answers[number], rules, places[number])}",
+            spec,
+        )
+
+
+def _record(
+    function: DetectFunction, real: Sequence[Answer], planted: Sequence[Answer], rules: Rules
+) -> Expected:
+    """The figures for the photos are from our own pixels, which are whole grey levels."""
+    spec, lists, errors = rules.spec, ListCounts(), (0.0, 0.0)
+    if any(len(each.photo(None).found.scores) for each in real):
+        ours = Comparison(
+            [
+                DecodedPhoto(each.photo(rules.max_det), _our_output(function, each, spec), spec)
+                for each in real
+            ]
+        )
+        lists = ListCounts.total([ours.list_of(x, spec.dialect, rules.conf) for x in ours.photos])
+        errors = ours.score_error, ours.box_error
+    pixels = (
+        input_error(np.asarray(read_picture(each.image)), each.planes, spec, rounded=True)
+        for each in real
+    )
+    return Expected(
+        file=function.name,
+        images=len(real),
+        boxes=lists.same,
+        conf=rules.conf,
+        score_error=errors[0],
+        box_error=errors[1],
+        near_ties=lists.near_ties + lists.missing + lists.extra,
+        untested=(),
+        pixel_error=round(max(float(each.max()) for each in pixels), 2),
+        planted_outputs=len(planted),
+        planted_boxes=sum(len(each.photo(None).found.scores) for each in planted),
+    )
+
+
+def _our_output(function: DetectFunction, answer: Answer, spec: Spec) -> Floats32:
+    pixels = to_network_input(read_picture(answer.image), spec.size, spec.dialect)
+    return function.output(function.network.run(reference.normalise(pixels[None], spec.dialect))[0])
+
+
+# Showing a difference
+
+
+def _where(answer: Answer) -> str:
+    return f"{answer.image.name} ({answer.size})"
+
+
+def _side_by_side(answer: Answer, rules: Rules, place: str | None = None) -> str:
+    """The box that differs most between the function's list and ours, for this answer's output."""
+    spec, ours = rules.spec, rules.detect(answer.output)
+    ours = ours._replace(boxes=from_network_input(ours.boxes, answer.size, spec.size, spec.dialect))
+    theirs = answer.photo(None).found
+    return _two_boxes(theirs, ours, answer.size, spec, place or answer.image.name)
+
+
+def _two_boxes(theirs: Found, ours: Found, size: Size, spec: Spec, place: str) -> str:
+    """Two lines: the box that lies furthest from the other list, and its nearest in that list."""
+    if not len(theirs.scores) or not len(ours.scores):
+        return f"\nIn {place}, you have {counted(len(theirs.scores), 'detection')}, and we have {len(ours.scores)}."
+    distance = np.abs(theirs.boxes[:, None] - ours.boxes).max(axis=-1)
+    distance += 0.2 * np.abs(theirs.scores[:, None] - ours.scores)
+    distance += 0.05 * (theirs.classes[:, None] != ours.classes)
+    if distance.min(axis=1).max() >= distance.min(axis=0).max():
+        row = distance.min(axis=1).argmax()
+        labels, rows = ("yours", "our nearest"), (row, distance[row].argmin())
+    else:
+        row = distance.min(axis=0).argmax()
+        labels, rows = ("your nearest", "ours"), (distance[:, row].argmin(), row)
+    lines = (
+        f"\n  {label:>12}: {_numbers(found.in_pixels(size).boxes[n])}, "
+        f"score {found.scores[n]:.4f}, class {found.classes[n]}"
+        for label, found, n in zip(labels, (theirs, ours), rows, strict=True)
+    )
+    return f"\nIn {place}:{''.join(lines)}"
+
+
+def _numbers(box: Iterable[float]) -> str:
+    return "box " + " ".join(f"{side:6.1f}" for side in box)

@@ -1,0 +1,269 @@
+"""Finding the function's rules for its list, and testing each of them on purpose.
+
+The rules that fit the answers so far are only a guess. So for each rival rule that fits too, an
+output is sought on which the two make different lists, and the function is asked about it. Each
+threshold is tested with a box, or a pair of boxes, just under it and just over it.
+"""
+
+import functools
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from yolo_deploy.identification import search_space
+from yolo_deploy.identification.detections import closest_list_rules
+from yolo_deploy.identification.search import polished
+from yolo_deploy.identification.search_space import DEFAULT, LIST_KEYS, changed, values_of, variants
+from yolo_deploy.identification.watching.decoding import answers_to
+from yolo_deploy.identification.watching.function import (
+    Answer,
+    DetectFunction,
+    Floats32,
+    compare,
+    evidence_of,
+    gives_values,
+)
+from yolo_deploy.identification.watching.outputs import Outputs
+from yolo_deploy.spec import reference
+from yolo_deploy.spec.reference import Found
+from yolo_deploy.spec.spec import Spec
+from yolo_deploy.verify.comparison import Comparison, DecodedPhoto
+from yolo_deploy.verify.expected import list_rules
+
+POOL = 40  # outputs to choose from
+MORE_CROWDS = 3
+MOST_ROUNDS = 6
+MOST_PROBES = 16  # of one threshold
+FINE, COARSE = 1e-4, 1e-2  # how closely a threshold is found: as a rule, and with rounded boxes
+NARROWING, LEAST_NARROWING, MOST_NUDGES = 4.0, 1.2, 50
+
+
+class Rules(NamedTuple):
+    """A spec, and the two settings for the list that are no part of a dialect."""
+
+    spec: Spec
+    conf: float
+    max_det: int | None = None  # None if the function's list has no limit
+
+    def value(self, key: str) -> float:
+        """A threshold: `conf`, `iou` or `min_box_conf`."""
+        return self.conf if key == "conf" else getattr(self.spec.dialect, key) or 0.0
+
+    def with_value(self, key: str, value: float) -> "Rules":
+        """The same rules with another value for a threshold."""
+        value = float(np.clip(value, 0, 1))
+        if key == "conf":
+            return self._replace(conf=value)
+        return self._replace(spec=changed(self.spec, {key: value}))
+
+    def detect(self, output: Floats32) -> Found:
+        """The list that these rules make of an output."""
+        most = self.max_det or self.spec.candidate_count
+        found = reference.detect(output, self.spec, self.conf, self.spec.dialect.iou, most)
+        return found.rows((found.boxes[:, 2:] > found.boxes[:, :2]).all(axis=1))
+
+    def differences(self, comparison: Comparison, photo: DecodedPhoto, *, strict: bool) -> int:
+        """How many boxes are in only one of a photo's lists. If `strict`, near ties count too."""
+        lists = comparison.list_of(photo, self.spec.dialect, self.conf)
+        return lists.missing + lists.extra + strict * lists.near_ties
+
+
+class RuleSearch:
+    """Plants outputs until one set of rules is left that gives all the function's answers."""
+
+    def __init__(
+        self, function: DetectFunction, outputs: Outputs, spec: Spec, answers: Sequence[Answer]
+    ) -> None:
+        """`answers` are to crowds, and `spec` should give their boxes and scores."""
+        self.function, self.outputs, self.spec = function, outputs, spec
+        self.answers = list(answers)
+        self.pool = list(itertools.islice(outputs.crowds(spec), POOL))
+        self._compared = functools.lru_cache(maxsize=4)(
+            lambda spec, most, count: compare(self.answers, spec, most)
+        )
+
+    def find(self) -> Rules:
+        """The rules that pass every test or, if none do, those that come closest."""
+        spec = self.spec
+        if not gives_values(comparison := self._compare(spec, None)):
+            return Rules(spec, comparison.threshold(spec.dialect))
+        # The separate boxes show any limit on the length of the list.
+        more = [next(self.outputs.separate(spec)), *self.pool[:MORE_CROWDS]]
+        self.answers += answers_to(self.function, self.answers[0].image, iter(more), len(more))
+
+        for _ in range(MOST_ROUNDS):
+            longest = max(len(answer.found.scores) for answer in self.answers)
+            if not spec.dialect.decoded and not gives_values(self._compare(spec, None)):
+                spec = polished(evidence_of(self.answers), spec)
+            comparison = self._compare(spec, longest)
+            spec = closest_list_rules(comparison, spec, threshold_on=["score"])
+            rules = Rules(spec, max(comparison.threshold(spec.dialect), 0), longest)
+            if not self._fits(rules):
+                break
+            if self._fits(unlimited := rules._replace(max_det=None)):
+                rules = unlimited
+            if self._survives_rivals(rules):
+                floor = [] if spec.dialect.min_box_conf is None else ["min_box_conf"]
+                for key in ("conf", "iou", *floor):
+                    rules = self._with_exact_threshold(rules, key)
+                if self._survives_rivals(rules):
+                    break
+        return _on_conf_if_possible(rules)
+
+    # Rules
+
+    def _survives_rivals(self, rules: Rules) -> bool:
+        """Plant an output against each rival that fits so far. False once the rules fail one."""
+        for _ in range(MOST_ROUNDS):  # a rival that has lost may fit again with another `iou`
+            known = len(self.answers)
+            for rival in filter(self._fits, self._rivals(rules)):
+                if not self._fits(rules):
+                    return False
+                self._plant(self._telling(self.pool, rules, rival))
+            if len(self.answers) == known:
+                break
+        if rules.spec.dialect.min_box_conf is None and rules.spec.dialect.score != "conf":
+            # A floor just over the threshold shows only in a box whose class value is nearly 1.
+            floor = rules.with_value("min_box_conf", rules.conf + COARSE)
+            if self._fits(floor):
+                self._plant(self._deciding(rules, "min_box_conf", rules.conf, rules.conf + COARSE))
+        return self._fits(rules)
+
+    def _rivals(self, rules: Rules) -> Iterator[Rules]:
+        """The rules with any one thing changed, and also with the `iou` that then fits best."""
+        spec = rules.spec
+        values = list_rules(spec) | {"threshold_on": []}
+        changes = [{key: value} for key in values for value in values[key]]
+        for other in variants(spec, changes):
+            if other != spec:
+                yield (rival := rules._replace(spec=other))
+                least_iou = self._compare(spec, rules.max_det).least_iou(other.dialect)
+                yield rival.with_value("iou", least_iou)
+        if spec.dialect.min_box_conf is None and spec.dialect.score != "conf":
+            yield rules.with_value("min_box_conf", 0)
+        if not spec.dialect.decoded:
+            others = variants(spec, search_space.decoding_changes(spec.dialect))
+            yield from (rules._replace(spec=other) for other in others if other != spec)
+
+    # Thresholds
+
+    def _with_exact_threshold(self, rules: Rules, key: str) -> Rules:
+        """Test the roundest value that fits from either side, until no other value is left."""
+        comparison = self._compare(rules.spec, rules.max_det)
+        # NMS may see boxes that were rounded to pixels, and then an overlap is never exact.
+        exact = key != "iou" or comparison.box_error < FINE
+        step = FINE if exact else COARSE
+
+        def fits_all(value: float) -> bool:
+            return self._fits(rules.with_value(key, value))
+
+        def errors_in_last(value: float) -> int:
+            comparison = self._compare(rules.spec, rules.max_det)
+            other = rules.with_value(key, value)
+            return other.differences(comparison, comparison.photos[-1], strict=exact)
+
+        low, high = (_edge(fits_all, rules.value(key), end, step) for end in (0, 1))
+        tried: list[float] = []
+        while len(tried) < MOST_PROBES:
+            value = _roundest(low, high)
+            sides = [x for x in (value - step, value + step) if low <= x <= high and x not in tried]
+            if not sides:
+                break
+            tried.append(sides[0])
+            between = np.linspace(value, sides[0], 5)[[1, 3]]
+            if self._plant(self._deciding(rules, key, between.min(), between.max())):
+                best = min((value, sides[0], low, high), key=errors_in_last)
+                least = errors_in_last(best)
+                low, high = (
+                    _edge(lambda x: errors_in_last(x) <= least, best, end, step)  # noqa: B023
+                    for end in (low, high)
+                )
+        return rules.with_value(key, _roundest(low, high))
+
+    def _deciding(self, rules: Rules, key: str, low: float, high: float) -> Floats32 | None:
+        """An output whose list changes as a threshold goes from low to high, or nearly so.
+
+        It starts from an output whose list changes over a wide span. Random nudges then move the
+        deciding score or overlap into ever narrower ones.
+        """
+        rng, middle = self.outputs.rng, (low + high) / 2
+        best, width, narrowing = None, 2.0, NARROWING
+        while width > high - middle and narrowing > LEAST_NARROWING:
+            narrower = max(width / narrowing, high - middle)
+            tries: Iterable[Floats32] = rng.permutation(self.pool) if narrower > COARSE else []
+            if best is not None:
+                scales = min(width / (middle + FINE), 1) * 10 ** rng.uniform(-1.7, 0, MOST_NUDGES)
+                nudged = map(functools.partial(self.outputs.near, best), scales)
+                tries = itertools.chain([best], tries, nudged)
+            ends = (rules.with_value(key, middle + side * narrower) for side in (-1, 1))
+            if (output := self._telling(tries, *ends)) is None:
+                narrowing **= 0.5
+            else:
+                best, width = output, narrower
+                narrowing = min(narrowing**1.5, NARROWING)
+        import os
+        if os.environ.get("DBG") and width > high - middle: print("   gave up",key,middle,width)
+        return best
+
+    # Outputs and answers
+
+    def _telling(self, outputs: Iterable[Floats32], one: Rules, other: Rules) -> Floats32 | None:
+        """The first output of which the two make different lists. Much code fails on an empty one."""
+        for raw in outputs:
+            output = self.function.output(raw)
+            lists = one.detect(output), other.detect(output)
+            if not _same(*lists) and all(len(each.scores) for each in lists):
+                return raw
+        return None
+
+    def _plant(self, output: Floats32 | None) -> bool:
+        """Ask the function about an output, if there is one and it is new."""
+        if output is None or any(output is answer.raw for answer in self.answers):
+            return False
+        self.answers.append(self.function.ask(self.answers[0].image, output))
+        return True
+
+    def _fits(self, rules: Rules) -> bool:
+        comparison = self._compare(rules.spec, rules.max_det)
+        newest_first = reversed(comparison.photos)
+        return gives_values(comparison) and not any(
+            rules.differences(comparison, photo, strict=False) for photo in newest_first
+        )
+
+    def _compare(self, spec: Spec, most: int | None) -> Comparison:
+        """The comparison of all the answers, which the rules for the list do not change."""
+        decoding = changed(spec, values_of(DEFAULT, LIST_KEYS))
+        return self._compared(decoding, most, len(self.answers))
+
+
+def _on_conf_if_possible(rules: Rules) -> Rules:
+    """A floor for the conf with no threshold on the score is a threshold on the conf."""
+    floor = rules.spec.dialect.min_box_conf
+    if rules.conf or not floor:
+        return rules
+    spec = changed(rules.spec, {"threshold_on": "conf", "min_box_conf": None})
+    return rules._replace(spec=spec, conf=floor)
+
+
+def _same(one: Found, other: Found) -> bool:
+    return len(one.scores) == len(other.scores) and all(
+        np.allclose(a, b, atol=COARSE) for a, b in zip(one, other, strict=True)
+    )
+
+
+def _edge(fits: Callable[[float], bool], inside: float, end: float, step: float) -> float:
+    """The furthest value that fits, going from one that does towards the end."""
+    if fits(end):
+        return end
+    while abs(end - inside) > step / 8:
+        middle = (inside + end) / 2
+        inside, end = (middle, end) if fits(middle) else (inside, middle)
+    return inside
+
+
+def _roundest(low: float, high: float) -> float:
+    """Of the numbers from low to high with the fewest digits, the one nearest to the middle."""
+    rounded = (round((low + high) / 2, digits) for digits in itertools.count())
+    return next(value for value in rounded if low - FINE / 4 <= value <= high + FINE / 4)
