@@ -4,7 +4,7 @@
         print(runner.predict("street.jpg"))
 
 `load` opens a model as a `Runner`, whose calls return `Detections`. `frames` reads a video or a
-camera, and `export` makes the `.onnx` and `.engine` files.
+camera, `identify` finds a network's dialect, and `export` makes the `.onnx` and `.engine` files.
 """
 
 from typing import TYPE_CHECKING
@@ -17,6 +17,7 @@ __all__ = [
     "BUNDLED",
     "Detections",
     "Frame",
+    "Identified",
     "InputError",
     "Runner",
     "RuntimeFailure",
@@ -25,6 +26,7 @@ __all__ = [
     "export",
     "find_files",
     "frames",
+    "identify",
     "load",
     "read_picture",
 ]
@@ -33,6 +35,7 @@ silence_telemetry()
 
 if TYPE_CHECKING:
     from yolo_deploy import export
+    from yolo_deploy.export.identify import Identified, identify
     from yolo_deploy.images.detections import Detections
     from yolo_deploy.images.find import find_files
     from yolo_deploy.images.read import read_picture
@@ -61,6 +64,10 @@ else:
                 from yolo_deploy.video.frame import Frame
 
                 return Frame
+            case "Identified":
+                from yolo_deploy.export.identify import Identified
+
+                return Identified
             case "Runner":
                 from yolo_deploy.runner.runner import Runner
 
@@ -77,6 +84,10 @@ else:
                 from yolo_deploy.video.open import frames
 
                 return frames
+            case "identify":
+                from yolo_deploy.export.identify import identify
+
+                return identify
             case "load":
                 from yolo_deploy.runner.load import load
 

@@ -99,6 +99,15 @@ def test_what_cannot_be_copied_is_no_obstacle():
     assert_computes(module_network(module, {"imgsz": 8}), module)
 
 
+def test_a_closure_cannot_train_the_callers_batch_norm():
+    module = nn.Sequential(nn.Conv2d(3, 30, 1), nn.BatchNorm2d(30))
+    module.forward = lambda images: module[1](module[0](images))
+    with pytest.raises(InputError, match="lambda or a closure"):
+        module_network(module, {"imgsz": 8})
+    assert not module[1].num_batches_tracked
+    assert not module_network(module.eval(), {"imgsz": 8}).batch_fault
+
+
 def test_exported_weights_are_constants(tmp_path):
     onnx = pytest.importorskip("onnx")
     module = Swatches()

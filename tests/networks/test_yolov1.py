@@ -6,10 +6,14 @@ import numpy as np
 import pytest
 import torch
 from torch import nn
+from torch.nn.utils import prune
 
 import yolo_deploy
 from tests.helpers import write_scenes
+from tests.random_dialects import write_photos
 from yolo_deploy import YoloDeployError
+from yolo_deploy.export.options import ExportOptions
+from yolo_deploy.export.source import open_to_build
 from yolo_deploy.identification.network import shapes
 from yolo_deploy.networks.checkpoint import open_checkpoint, open_network
 from yolo_deploy.spec.spec import VOC_NAMES
@@ -87,6 +91,24 @@ def test_a_known_architecture_is_recognised_and_computes_the_same(tmp_path, proj
     assert ours.spec.names == (VOC_NAMES if expected.shape[1] == 1470 else ("0", "1", "2"))
     with pytest.raises(YoloDeployError, match="`imgsz`"):
         open_checkpoint(path, {})
+    path.unlink()
+
+
+def test_detections_confirm_the_dialect_of_a_pruned_known_architecture(tmp_path, caplog):
+    torch.manual_seed(0)
+    theirs, path = aladdinpersson(short=True).eval(), tmp_path / "weights.pth"
+    prune.random_unstructured(theirs.darknet[0].conv, "weight", 0.5)
+    nn.init.uniform_(theirs.fcs[-1].bias, 0.2, 0.9)
+    torch.save(theirs.state_dict(), path)
+    names, expect = ["a", "b", "c"], []
+    with yolo_deploy.load(theirs, dialect="aladdinpersson", imgsz=IMGSZ, names=names) as runner:
+        for photo in write_photos(tmp_path, np.random.default_rng(0), 4):
+            found = runner.predict(photo, conf=0.6)
+            fields = {key: getattr(found, key) for key in ("xyxy", "confidence", "class_id")}
+            expect.append({"source": photo} | fields)
+    source = open_to_build(path, {"imgsz": IMGSZ}, ExportOptions(expect=expect))
+    assert source.metadata.spec.dialect.name == "aladdinpersson"
+    assert "these are a guess: 0, 1, 2" in caplog.text
     path.unlink()
 
 

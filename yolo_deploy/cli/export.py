@@ -20,7 +20,7 @@ def command(
     checkpoint: CheckpointOptions,
     source: Annotated[
         Path | None,
-        Argument(help="A checkpoint or an exported .onnx. [default: the bundled model]"),
+        Argument(help="A checkpoint, or an .onnx or .pt2 file. [default: the bundled model]"),
     ] = None,
     output: flags.Output = None,
     json: flags.Json = False,

@@ -4,6 +4,7 @@ The work is done in `build` and `tuning`. They need optional packages, so each f
 imports them only when it is called.
 """
 
+import os
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, cast
@@ -15,7 +16,7 @@ from yolo_deploy.files import StrPath
 from yolo_deploy.spec.kinds import FileKind
 from yolo_deploy.spec.metadata import Metadata
 from yolo_deploy.spec.names import Names
-from yolo_deploy.spec.options import CheckpointOptions, ImageSize
+from yolo_deploy.spec.options import CheckpointOptions, DialectSource, ImageSize
 
 if TYPE_CHECKING:
     from torch import nn
@@ -26,10 +27,10 @@ __all__ = ["optimize", "to_engine", "to_onnx"]
 
 
 def to_onnx(
-    module: "nn.Module",
+    module: "nn.Module | StrPath",
     path: StrPath,
     *,
-    dialect: StrPath,
+    dialect: DialectSource | None = None,
     names: Names | None = None,
     imgsz: ImageSize | None = None,
     output_layer: str | Sequence[str] | None = None,
@@ -38,9 +39,11 @@ def to_onnx(
     """Export a module, which is left as it was. Nothing is written unless the checks pass.
 
     Args:
-        module: Takes float `[N, 3, H, W]`, and returns the grid of each image.
+        module: Takes float `[N, 3, H, W]`, and returns the grid of each image. It may also be
+            the path of any source that `yolo-deploy export` takes.
         path: The `.onnx` file to write.
-        dialect: The name of a built-in dialect, or a `.toml` file.
+        dialect: The name of a built-in dialect, a `.toml` file, or a dict with the keys of such a
+            file. Without it, the dialect is identified from the option `expect`.
         names: The class names: a list, a file or `"voc"`.
         imgsz: The size that the module was trained at: a side, or (width, height).
         output_layer: The submodules whose outputs to take in place of what `forward` returns.
@@ -53,28 +56,24 @@ def to_onnx(
         InputError: An argument is wrong, the module cannot be traced, or a check fails.
         RuntimeFailure: A package is missing, or a runtime fails.
     """
-    settings = ExportOptions(**options)
-    if FileKind.of(Path(path)) is not FileKind.ONNX:
+    if FileKind.of(_output(path)) is not FileKind.ONNX:
         raise InputError(f"to_onnx writes an .onnx file, not {path}")
-    require("torch")
-    require("onnx_ir")
-    from yolo_deploy.export.build import export
-    from yolo_deploy.export.source import from_checkpoint
-    from yolo_deploy.networks.checkpoint import from_module
-
-    checkpoint = from_module(
-        module, {"dialect": dialect, "names": names, "imgsz": imgsz, "output_layer": output_layer}
+    checkpoint = _take_checkpoint_options(options)
+    checkpoint.update(
+        {"dialect": dialect, "names": names, "imgsz": imgsz, "output_layer": output_layer}
     )
-    return export(from_checkpoint(checkpoint), Path(path), settings)
+    return export_file(module, Path(path), ExportOptions(**options), checkpoint)
 
 
 def to_engine(onnx_path: StrPath, path: StrPath, **options: Any) -> Metadata:
     """Build an engine, FP16 by default, and its sidecar. It needs no PyTorch.
 
     Args:
-        onnx_path: A file that `export` or `to_onnx` wrote.
+        onnx_path: A file that `export` or `to_onnx` wrote, or a bare one with `dialect` or
+            `expect`. A checkpoint or a `.pt2` file will do too, with PyTorch.
         path: The `.engine` file to write.
-        options: The fields of `ExportOptions`, which are the flags of `yolo-deploy export`.
+        options: The fields of `ExportOptions`, which are the flags of `yolo-deploy export`,
+            and of `CheckpointOptions`.
 
     Returns:
         The sidecar's metadata. Its `parity` is None if there was no GPU to run the engine on.
@@ -83,30 +82,33 @@ def to_engine(onnx_path: StrPath, path: StrPath, **options: Any) -> Metadata:
         InputError: An argument is wrong, or a check fails.
         RuntimeFailure: A package is missing, or the builder fails.
     """
-    if FileKind.of(Path(path)) is not FileKind.ENGINE:
+    if FileKind.of(_output(path)) is not FileKind.ENGINE:
         raise InputError(f"to_engine writes an .engine file, not {path}")
-    return export_file(Path(onnx_path), Path(path), ExportOptions(**options))
+    checkpoint = _take_checkpoint_options(options)
+    return export_file(onnx_path, Path(path), ExportOptions(**options), checkpoint)
 
 
 def export_file(
-    source: Path,
+    source: "StrPath | nn.Module",
     output: Path,
     options: ExportOptions | None = None,
     checkpoint: CheckpointOptions | None = None,
 ) -> Metadata:
-    """Export a checkpoint or an `.onnx` file, as `yolo-deploy export` does."""
+    """Export a module, a checkpoint or an `.onnx` file, as `yolo-deploy export` does."""
     check_output(output)  # before the slow import of PyTorch
-    from yolo_deploy.export.source import open_source
+    from yolo_deploy.export.source import open_to_build
+    from yolo_deploy.runner.load import path_or_module
 
-    opened = open_source(source, checkpoint or {})
+    options = options or ExportOptions()
+    opened = open_to_build(path_or_module(source), checkpoint or {}, options)
     require("onnx_ir")
     from yolo_deploy.export.build import export
 
-    return export(opened, output, options or ExportOptions())
+    return export(opened, output, options)
 
 
 def optimize(
-    source: StrPath,
+    source: "StrPath | nn.Module",
     path: StrPath,
     /,
     *,
@@ -119,7 +121,7 @@ def optimize(
     A lead within the timing noise does not count, so a tie goes to the more exact variant.
 
     Args:
-        source: A checkpoint, or an FP32 `.onnx` file, which needs no PyTorch.
+        source: A module, a checkpoint, or an FP32 `.onnx` file, which needs no PyTorch.
         path: The `.onnx` or `.engine` file to write.
         on_step: Called with what is being done, and the share of the run that is over.
         timer: Replaces the built-in timing. `timer(runners, images, batch)` returns a list for
@@ -135,11 +137,24 @@ def optimize(
         InputError: An argument is wrong, or no candidate holds. Nothing is written.
         RuntimeFailure: A package is missing, or an engine is asked for and there is no GPU.
     """
-    described = {name: options.pop(name, None) for name in CheckpointOptions.__annotations__}
-    checkpoint, settings = cast(CheckpointOptions, described), OptimizeOptions(**options)
-    check_output(Path(path))
+    checkpoint = _take_checkpoint_options(options)
+    settings = OptimizeOptions(**options)
+    check_output(_output(path))
     require("onnx_ir")
     require("onnxruntime")  # it measures layers, whichever runtime wins
     from yolo_deploy.export.tuning import tune
+    from yolo_deploy.runner.load import path_or_module
 
-    return tune(Path(source), Path(path), settings, checkpoint, on_step, timer)
+    return tune(path_or_module(source), Path(path), settings, checkpoint, on_step, timer)
+
+
+def _take_checkpoint_options(options: dict[str, Any]) -> CheckpointOptions:
+    """Remove the keywords that describe the source from `options`, and return them."""
+    taken = {name: options.pop(name, None) for name in CheckpointOptions.__annotations__}
+    return cast(CheckpointOptions, taken)
+
+
+def _output(path: StrPath) -> Path:
+    if not isinstance(path, str | os.PathLike):
+        raise InputError(f"the output must be a path, not {type(path).__name__}")
+    return Path(path)

@@ -31,16 +31,20 @@ def network_graph(
 
     for node in graph:
         check_operator(node)
-        node.name = NETWORK_PREFIX + layer_name(node)
-        op.copy(node)
+        copied = op.copy(node)[0].producer()
+        assert copied
+        copied.name = NETWORK_PREFIX + layer_name(node)
     for value in [*graph.initializers.values(), *(x for node in graph for x in node.outputs)]:
         op.copy_of(value).name = f"network:{value.name}"
 
     last = op.copy_of(graph.outputs[0])
-    if not last.shape or len(last.shape) != 2:
-        last = op.Flatten(last)
+    sides = list(last.shape or ())
+    if len(sides) != 2 or (isinstance(sides[1], int) and sides[1] != spec.output_width):
+        flat = op.Reshape(last, [-1, spec.output_width])
+        last = port("network:flat", "float32", [1 if one_image else "N", spec.output_width], flat)
     if one_image:  # this changes no value, but gives the output the input's batch axis again
-        last = op.Expand(last, op.Concat(op.Shape(first, end=1), [1], axis=0))
+        batch = port("network:batch", "int64", [1], op.Shape(first, end=1))
+        last = op.Expand(last, port("network:rows", "int64", [2], op.Concat(batch, [1], axis=0)))
     return op.graph([first], [port(NETWORK_OUTPUT, "float32", ["N", spec.output_width], last)])
 
 

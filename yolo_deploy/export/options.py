@@ -14,7 +14,7 @@ from yolo_deploy.files import StrPath, require_writable
 from yolo_deploy.spec.flags import Flag, Options
 from yolo_deploy.spec.kinds import FileKind, Precision
 from yolo_deploy.spec.metadata import DEFAULT_CONF, DEFAULT_MAX_BATCH, DEFAULT_MAX_DET, Builder
-from yolo_deploy.spec.options import ImageSize, parse_size
+from yolo_deploy.spec.options import Expect, ImageSize, check_expect, parse_size
 from yolo_deploy.spec.spec import Size
 from yolo_deploy.spec.tolerances import LIMITS
 
@@ -34,13 +34,15 @@ class CheckOptions(Options):
         Flag("An image, a folder or a glob. [default: generated images]", parsed_as=Path),
     ] = None
     expect: Annotated[
-        StrPath | None,
+        Expect | None,
         Flag("Your own code's detections, which must be reproduced.", "FILE.jsonl", parsed_as=Path),
     ] = None
     tolerance: Annotated[float, Flag("Scales the parity check's limits.")] = 1.0
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        if self.expect is not None:
+            check_expect(self.expect)
         if not 0 < self.tolerance < math.inf:
             raise InputError(
                 f"{option('tolerance')} must be a positive number, not {self.tolerance}"

@@ -13,6 +13,7 @@ from dataclasses import fields, replace
 from functools import partial
 from pathlib import Path
 from statistics import median
+from typing import TYPE_CHECKING
 
 import numpy as np
 from msgspec import Struct, structs
@@ -25,7 +26,7 @@ from yolo_deploy.export.build import WEIGHTS_ONLY, Artifact, Pipeline, Recipe, p
 from yolo_deploy.export.check import Checker, merge
 from yolo_deploy.export.images import at_network_size, listed_images
 from yolo_deploy.export.options import BuildOptions, ExportOptions, OptimizeOptions
-from yolo_deploy.export.source import open_source
+from yolo_deploy.export.source import open_to_build
 from yolo_deploy.files import scratch_folder, staged
 from yolo_deploy.graph.detector import detector
 from yolo_deploy.images.read import Pixels, size_of
@@ -43,6 +44,9 @@ from yolo_deploy.spec.metadata import Metadata, Parity, Tuning
 from yolo_deploy.spec.options import CheckpointOptions
 from yolo_deploy.spec.tolerances import MISSES
 from yolo_deploy.verify.baseline import digest
+
+if TYPE_CHECKING:
+    from torch import nn
 
 BUILDER_LEVELS = (3, 4, 5)  # the default, and those that search harder
 FAST_RESIZE = "fast-resize"  # its name among a candidate's passes
@@ -92,7 +96,7 @@ class Optimization(Struct, frozen=True, kw_only=True):
 
 
 def tune(
-    path: Path,
+    model: "Path | nn.Module",
     output: Path,
     options: OptimizeOptions,
     checkpoint: CheckpointOptions,
@@ -103,7 +107,7 @@ def tune(
     kind = FileKind.of(output)
     if kind is FileKind.ENGINE:
         _require_gpu()
-    source = open_source(path, checkpoint)
+    source = open_to_build(model, checkpoint, options)
     shared = {field.name: getattr(options, field.name) for field in fields(BuildOptions)}
     export_options = replace(
         ExportOptions(**shared),

@@ -13,17 +13,29 @@ from torch import nn
 
 from yolo_deploy.errors import InputError, listed, option
 from yolo_deploy.networks.darknet import read_darknet
-from yolo_deploy.networks.plain import copy_module, unwrapped, with_plain_weights
+from yolo_deploy.networks.plain import (
+    copy_module,
+    statistics_guarded,
+    unwrapped,
+    with_plain_weights,
+)
 from yolo_deploy.networks.probe import Network, flat_output, probe_network
+from yolo_deploy.networks.program import is_program, read_program
 from yolo_deploy.networks.trained import read_model_config
 from yolo_deploy.networks.user_module import build_user_module
 from yolo_deploy.networks.weights import PARAMETRIZED, CheckpointTensors, load_weights, read_tensors
 from yolo_deploy.networks.yolov1 import build_recognised, recognise
 from yolo_deploy.spec import reference
-from yolo_deploy.spec.dialects import DialectFile, read_dialect
+from yolo_deploy.spec.dialects import (
+    DialectFile,
+    given_dialect,
+    no_dialect_error,
+    read_dialect,
+    size_of_file,
+)
 from yolo_deploy.spec.fitting import infer_grid_shape
 from yolo_deploy.spec.names import default_names
-from yolo_deploy.spec.options import CheckpointOptions, given_size
+from yolo_deploy.spec.options import CheckpointOptions, given_size, refuse_building_options
 from yolo_deploy.spec.spec import Dialect, Size, Spec
 
 log = logging.getLogger(__name__)
@@ -81,7 +93,7 @@ def open_network(path: Path, options: CheckpointOptions) -> Network:
 def from_module(module: nn.Module, options: CheckpointOptions) -> Checkpoint:
     """Make a checkpoint of a copy, so the caller's module keeps its mode, device and precision."""
     if options.get("dialect") is None:
-        raise InputError("a module needs a dialect, since weights do not say how to read it")
+        raise no_dialect_error("a module")
     return Checkpoint.of(module_network(module, options))
 
 
@@ -89,27 +101,27 @@ def module_network(module: nn.Module, options: CheckpointOptions) -> Network:
     """Like `from_module`, but it needs no dialect and does not read the output as a grid."""
     if not isinstance(module, nn.Module):
         raise InputError(f"expected a torch.nn.Module, not {type(module).__name__}")
-    known, module = _given_dialect(options, None), unwrapped(module)
-    return probe_network(copy_module(module), type(module).__name__, options, known)
+    known, module = given_dialect(options, None), unwrapped(module)
+    with statistics_guarded(module):
+        return probe_network(copy_module(module), type(module).__name__, options, known)
 
 
 def _open(
     path: Path, options: CheckpointOptions, default: Spec | None, *, needs_dialect: bool
 ) -> Network:
-    """The network comes from a Darknet cfg, the user's code, `train`'s record or the keys."""
+    """The network comes from the file, a Darknet cfg, the user's code, `train` or the keys."""
+    if is_program(path):
+        return _open_program(path, options, default, needs_dialect=needs_dialect)
     _check_options(path, options)
     if cfg := options.get("cfg"):
         return _open_darknet(path, Path(cfg), options, default)
 
     saved = read_tensors(path, options.get("weights_key"))
     config = read_model_config(path)
-    known = _given_dialect(options, default or (config.spec if config else None))
+    known = given_dialect(options, default or (config.spec if config else None))
     if model := options.get("model"):
         if needs_dialect and not known:
-            raise InputError(
-                f"{option('model')} needs {option('dialect')}, since weights do not say how to "
-                "read their output. If you do not know it, `yolo-deploy identify` finds it."
-            )
+            raise no_dialect_error(option("model"))
         with build_user_module(model, options.get("model_args") or {}) as built:
             module = unwrapped(built).float().cpu()
             saved = with_plain_weights(saved, module.state_dict())
@@ -121,7 +133,7 @@ def _open(
         load_weights(module, saved, f"Name its network with {option('model')}.")
         return probe_network(module, path.name, options, known, check_batches=False)
     network = _open_recognised(saved, options, known)
-    return _with_boxes_and_classes(network) if needs_dialect else network
+    return with_boxes_and_classes(network) if needs_dialect else network
 
 
 def _check_options(path: Path, options: CheckpointOptions) -> None:
@@ -139,6 +151,21 @@ def _check_options(path: Path, options: CheckpointOptions) -> None:
         raise InputError(f"{path} holds Darknet weights, which need {option('cfg', 'FILE')}")
 
 
+def _open_program(
+    path: Path, options: CheckpointOptions, default: Spec | None, *, needs_dialect: bool
+) -> Network:
+    refuse_building_options(path, options)
+    known = given_dialect(options, default)
+    if needs_dialect and not known:
+        raise no_dialect_error(str(path))
+    program = read_program(path)
+    _, _, height, width = program.input_shape
+    size = size_of_file(path, width, height, options, known)
+    network = probe_network(program, path.name, {**options, "imgsz": size}, known)
+    advice = f" If the network in {path.name} decodes the grid, export it without that step."
+    return replace(network, no_grid_advice=lambda: advice)
+
+
 def _open_darknet(
     path: Path, cfg: Path, options: CheckpointOptions, default: Spec | None
 ) -> Network:
@@ -147,7 +174,7 @@ def _open_darknet(
         raise InputError(
             f"{option('imgsz', str(imgsz))} contradicts {cfg}, which says {darknet.size}"
         )
-    given = _given_dialect(options, default) or read_dialect("darknet")
+    given = given_dialect(options, default) or read_dialect("darknet")
     names = given.class_names(options.get("names")) or default_names(darknet.classes)
     if len(names) != darknet.classes:
         raise InputError(f"there are {len(names)} names, and {cfg} has {darknet.classes} classes")
@@ -180,7 +207,7 @@ def _open_recognised(
     return replace(network, assumed=not given)
 
 
-def _with_boxes_and_classes(network: Network) -> Network:
+def with_boxes_and_classes(network: Network) -> Network:
     """Find a recognised network's B and classes, which a fork may change under the same keys."""
     known, (width,) = network.known, network.shape
     assert known
@@ -192,17 +219,3 @@ def _with_boxes_and_classes(network: Network) -> Network:
         names=known.names or default_names(shape.classes),
     )
     return replace(network, known=known)
-
-
-def _given_dialect(options: CheckpointOptions, spec: Spec | None) -> DialectFile | None:
-    """The dialect that the options name, with whatever it leaves out taken from `spec`."""
-    given = read_dialect(dialect) if (dialect := options.get("dialect")) else None
-    if not spec:
-        return given
-    given = given or DialectFile(spec.dialect)
-    same_size = (given_size(options) or given.imgsz or spec.size) == spec.size
-    return given._replace(
-        names=given.names or spec.names,
-        imgsz=given.imgsz or spec.size,
-        grid=given.grid or (Size(spec.columns, spec.rows) if same_size else None),
-    )

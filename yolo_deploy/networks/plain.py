@@ -5,12 +5,15 @@ every call. Here it is computed once, since FP16, INT8 and Winograd need constan
 """
 
 import copy
+import threading
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.modules.module import register_module_forward_pre_hook
 from torch.nn.utils import parametrize
 from torch.nn.utils.prune import BasePruningMethod
 from torch.nn.utils.spectral_norm import SpectralNorm
@@ -30,6 +33,30 @@ def copy_module(module: nn.Module) -> nn.Module:
         with torch.inference_mode(False), _DetachedCopies():
             shared = {id(each): each for each in _uncopyable(layers)}
             return copy.deepcopy(module, shared)
+
+
+@contextmanager
+def statistics_guarded(original: nn.Module) -> Iterator[None]:
+    """Raise `InputError` before a run in this thread updates a batch norm of the original.
+
+    A copy can get there through a lambda or a closure, which `deepcopy` does not copy.
+    """
+    thread = threading.get_ident()
+    learning = {
+        id(layer): name
+        for name, layer in original.named_modules()
+        if layer.training and getattr(layer, "track_running_stats", False)
+    }
+
+    def refuse(layer: nn.Module, inputs: object) -> None:
+        if id(layer) in learning and threading.get_ident() == thread:
+            raise InputError(
+                f"`forward` reaches {learning[id(layer)]} through a lambda or a closure, so a copy "
+                "cannot put it in eval mode. Call `eval()` on the module first."
+            )
+
+    with register_module_forward_pre_hook(refuse):
+        yield
 
 
 def unwrapped(module: nn.Module) -> nn.Module:

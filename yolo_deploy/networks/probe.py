@@ -2,9 +2,9 @@
 
 import logging
 import sys
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, redirect_stdout
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -14,12 +14,12 @@ from torch import Tensor, nn
 
 from yolo_deploy.errors import InputError, option
 from yolo_deploy.networks.plain import make_weights_constant
+from yolo_deploy.networks.probed import Probed
 from yolo_deploy.networks.user_module import STAY_ON_DEVICE, describe_error, gpu_advice
 from yolo_deploy.networks.wrappers import UpToLayers, for_any_batch, run_alone, suggest_layers
-from yolo_deploy.spec.dialects import DialectFile, for_channels
-from yolo_deploy.spec.fitting import fit
+from yolo_deploy.spec.dialects import DialectFile
 from yolo_deploy.spec.options import CheckpointOptions, given_size
-from yolo_deploy.spec.spec import VOC_NAMES, Size, Spec
+from yolo_deploy.spec.spec import Size
 
 log = logging.getLogger(__name__)
 
@@ -27,36 +27,15 @@ USUAL_SIDES = list(dict.fromkeys([448, 224, 112, 300, *range(32, 641, 32)]))  # 
 NEARBY = [-16, 16, -8, 8, -4, 4, -2, 2, -1, 1]  # a network may take only multiples of its stride
 
 
-@dataclass(frozen=True)
-class Network:
+@dataclass(frozen=True, kw_only=True)
+class Network(Probed):
     """A module that is known to run, before its output is read as a grid."""
 
     module: nn.Module  # FP32, on the CPU, in eval mode; gives one tensor for a batch of any size
-    name: str
-    size: Size
-    channels: int
-    shape: tuple[int, ...]  # of the output for one image
-    known: DialectFile | None  # from the `dialect` option or the checkpoint, with `names` applied
-    assumed: bool = False  # whether `known` is a guess from the weights' keys
-    batch_fault: str | None = None  # why it can be exported only with a `max_batch` of 1
-    # Sentences for an error, if the output is no grid. They list a user's last layers.
-    no_grid_advice: Callable[[], str] = lambda: ""
 
     def run(self, planes: NDArray[np.float32]) -> NDArray[np.float32]:
         """`[N, channels, H, W]` to the flat output, `[N, width]`."""
         return flat_output(self.module, planes)
-
-    def spec(self) -> Spec:
-        """Fit the known dialect to the network. Raises `InputError` if it does not fit."""
-        assert self.known
-        dialect = for_channels(self.known.dialect, self.channels)
-        names = self.known.names or VOC_NAMES
-        try:
-            return fit(dialect, names, self.size, self.shape, self.known.grid)
-        except InputError as error:
-            if "does not fit" not in str(error):
-                raise
-            raise InputError(f"{error}{self.no_grid_advice()}") from error
 
 
 def probe_network(
@@ -83,8 +62,11 @@ def probe_network(
 
     with _trial_runs():
         size, channels, shape = _find_input(module, size, usual_channels)
+        network = Network(
+            module=module, name=name, size=size, channels=channels, shape=shape, known=known
+        )
         if not check_batches:
-            return Network(module, name, size, channels, shape, known)
+            return network
         pair = _noise_images(size, channels)
         if isinstance(module, UpToLayers):
             module.check_each_runs_once(pair[:1].clone())
@@ -98,9 +80,7 @@ def probe_network(
             f"encoding that no dialect describes, there is {option('decode')}."
         )
 
-    return Network(
-        module, name, size, channels, shape, known, batch_fault=batch_fault, no_grid_advice=advice
-    )
+    return replace(network, module=module, batch_fault=batch_fault, no_grid_advice=advice)
 
 
 def flat_output(module: nn.Module, planes: NDArray[np.float32]) -> NDArray[np.float32]:

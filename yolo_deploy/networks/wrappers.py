@@ -17,11 +17,9 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from yolo_deploy.errors import InputError, listed, option
+from yolo_deploy.networks.probed import BATCH_TOLERANCE
 from yolo_deploy.networks.user_module import describe_error
 from yolo_deploy.networks.weights import strip_wrappers
-
-BATCH_TOLERANCE = 1e-3  # of the largest output: far above rounding, which varies with the batch
-
 
 # Batches
 

@@ -1,12 +1,14 @@
 """`load`: choosing the runtime, the device and the precision for a model, and opening it."""
 
+import os
 import shlex
+import sys
 import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Unpack
+from typing import TYPE_CHECKING, Unpack, cast
 
 from yolo_deploy.backends import driver
 from yolo_deploy.backends.base import RunOptions
@@ -17,20 +19,27 @@ from yolo_deploy.files import StrPath, require_file
 from yolo_deploy.images.read import check_max_pixels
 from yolo_deploy.runner.fingerprint import matches
 from yolo_deploy.runner.runner import Runner
-from yolo_deploy.spec.artifacts import read_metadata
+from yolo_deploy.spec.artifacts import bare_file_error, is_bare, read_metadata
 from yolo_deploy.spec.kinds import FileKind
 from yolo_deploy.spec.metadata import DEFAULT_MAX_BATCH, Metadata
-from yolo_deploy.spec.options import CheckpointOptions
+from yolo_deploy.spec.options import (
+    CheckpointOptions,
+    check_keywords,
+    check_types,
+    refuse_building_options,
+)
 from yolo_deploy.spec.spec import Size, Spec
 
 if TYPE_CHECKING:
+    from torch import nn
+
     from yolo_deploy.networks.checkpoint import Checkpoint
 
 DEFAULT_CONCURRENCY = 2
 
 
 def load(
-    path: StrPath,
+    path: "StrPath | nn.Module",
     *,
     runtime: str | None = None,
     device: str | None = None,
@@ -42,7 +51,7 @@ def load(
     max_batch: int | None = None,
     **options: Unpack[CheckpointOptions],
 ) -> Runner:
-    """Open an `.onnx` file, an `.engine` or a checkpoint, and run it once.
+    """Open an `.onnx` file, an `.engine`, a checkpoint or a module, and run it once.
 
     Left out, `runtime`, `device` and `precision` are those that `yolo-deploy optimize` recorded in
     the file, where this machine has them. Otherwise the model runs at its own precision, and on
@@ -50,7 +59,7 @@ def load(
     its parity check comes before any other.
 
     Args:
-        path: The model.
+        path: The model. A module or a `.pt2` file counts as a checkpoint. A module is copied.
         runtime: One of those that `yolo-deploy doctor` lists.
         device: `cpu`, `cuda` or `cuda:N`.
         precision: `bf16` in OpenVINO, `fp16` for a checkpoint on a GPU, or the model's own.
@@ -67,9 +76,8 @@ def load(
         RuntimeFailure: The runtime or the device is missing or fails. A GPU that fails is never
             replaced by the CPU. Also raised if the runtime gives wrong results for this file.
     """
-    path = Path(path)
-    if unknown := set(options) - set(CheckpointOptions.__annotations__):
-        raise TypeError(f"load() got unexpected keyword arguments: {', '.join(sorted(unknown))}")
+    model = path_or_module(path)
+    check_keywords("load", options)
     run_options = RunOptions(
         runtime=runtime,
         device=device,
@@ -78,11 +86,11 @@ def load(
         concurrency=concurrency,
     )
     check_max_pixels(max_pixels)
-    kind = FileKind.of(path)
-    _check_possible(path, kind, run_options)  # before the slow part
+    kind = FileKind.of(model) if isinstance(model, Path) else FileKind.CHECKPOINT
+    _check_possible(model if isinstance(model, Path) else "a module", kind, run_options)
 
-    if kind is FileKind.CHECKPOINT:
-        checkpoint = read_checkpoint(path, options)
+    if not isinstance(model, Path) or kind is FileKind.CHECKPOINT:
+        checkpoint = read_checkpoint(model, options)
         usual_batch = 1 if checkpoint.batch_fault else DEFAULT_MAX_BATCH
         metadata = Metadata(
             spec=checkpoint.spec,
@@ -93,10 +101,10 @@ def load(
             raise one_image_error(checkpoint.batch_fault)
         return open_model(checkpoint, metadata, run_options, max_pixels)
 
-    refuse_options(path, {"source_size": source_size, "max_batch": max_batch, **options})
-    runner = open_model(path, read_metadata(path), run_options, max_pixels)
+    refuse_options(model, {"source_size": source_size, "max_batch": max_batch, **options})
+    runner = open_model(model, read_metadata(model), run_options, max_pixels)
     try:
-        _check_if_unverified(runner, path)
+        _check_if_unverified(runner, model)
     except BaseException:
         runner.close()
         raise
@@ -161,20 +169,45 @@ def resolve(
     raise RuntimeFailure(message)
 
 
-def read_checkpoint(
-    path: Path, options: CheckpointOptions, default: Spec | None = None
-) -> "Checkpoint":
-    """Open a checkpoint. PyTorch is imported here, so running an artifact never imports it."""
-    require_file(path)
-    require("torch")
-    from yolo_deploy.networks.checkpoint import open_checkpoint
+def path_or_module(model: "StrPath | nn.Module") -> "Path | nn.Module":
+    """A caller's model. Raises `InputError` if it is neither."""
+    if isinstance(model, str | os.PathLike):
+        return Path(model)
+    torch = sys.modules.get("torch")  # whoever has a module has imported it
+    if not (torch and isinstance(model, torch.nn.Module)):
+        raise InputError(
+            f"the model must be a path or a torch.nn.Module, not {type(model).__name__}"
+        )
+    return cast("nn.Module", model)
 
-    return open_checkpoint(path, options, default)
+
+def read_checkpoint(
+    model: "Path | nn.Module", options: CheckpointOptions, default: Spec | None = None
+) -> "Checkpoint":
+    """Open a checkpoint or a module. PyTorch is imported here, so an artifact never imports it."""
+    require_checkpoint(model, options)
+    from yolo_deploy.networks.checkpoint import from_module, open_checkpoint
+
+    if isinstance(model, Path):
+        return open_checkpoint(model, options, default)
+    return from_module(model, options)
+
+
+def require_checkpoint(model: "Path | nn.Module", options: CheckpointOptions) -> None:
+    """Make the quick checks of a checkpoint or a module and its options, and import PyTorch."""
+    check_types(options)
+    if isinstance(model, Path):
+        require_file(model)
+    else:
+        refuse_building_options("a module", options, allowed="output_layer")
+    require("torch")
 
 
 def refuse_options(path: Path, options: Mapping[str, object]) -> None:
     """Raise `InputError` if an artifact is given any option that describes a checkpoint."""
     if given := [option(name) for name, value in options.items() if value is not None]:
+        if is_bare(path):
+            raise bare_file_error(path)
         raise InputError(f"{path} carries its own spec, so it takes no {', '.join(given)}")
 
 
@@ -182,7 +215,7 @@ def one_image_error(batch_fault: str) -> InputError:
     """The error for a larger `max_batch` than 1, with a network that has this fault."""
     return InputError(
         f"{batch_fault}. Give {option('max_batch', 1)}, or make `forward` keep the images of a "
-        "batch apart, on its first axis. If the cause lies after the last layer, "
+        "batch apart, on its first axis. If the cause lies after a module's last layer, "
         f"{option('output_layer')} leaves it out."
     )
 

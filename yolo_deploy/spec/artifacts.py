@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+import shlex
 import shutil
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -32,18 +33,25 @@ def read_metadata(path: Path) -> Metadata:
     """What an artifact records. Raises `InputError` if it is missing, damaged or too new."""
     if FileKind.of(path) is FileKind.ENGINE:
         return _engine_metadata(path)
-    require_file(path)
-    with (
-        path.open("rb") as file,
-        InputError.explaining(f"{path} is truncated or not ONNX", ValueError),
-    ):
-        text, _ = _find_entry(file)
-    if text is None:
-        raise InputError(
-            f"{path} was not written by yolo-deploy: it has no spec in its metadata. "
-            "Export the checkpoint with `yolo-deploy export`."
-        )
+    if (text := _stored_text(path)) is None:
+        raise bare_file_error(path)
     return from_json(text, Metadata, path)
+
+
+def is_bare(path: Path) -> bool:
+    """Whether this is an ONNX file with no spec. Raises `InputError` if it is damaged."""
+    return FileKind.of(path) is FileKind.ONNX and path.is_file() and _stored_text(path) is None
+
+
+def bare_file_error(path: Path) -> InputError:
+    """The error for running an ONNX file that has no spec."""
+    command = shlex.join(["yolo-deploy", "export", str(path), "-o", "detector.onnx"])
+    return InputError(
+        f"{path} was not written by yolo-deploy: it has no spec in its metadata, so nothing says "
+        "how to feed it and read its output. If it is a bare network, as from `torch.onnx.export`, "
+        f"make a detector of it: {command} --dialect NAME. If you do not know the dialect, give "
+        "--expect FILE.jsonl in its place."
+    )
 
 
 def write_metadata(path: Path, metadata: Metadata) -> None:
@@ -87,6 +95,15 @@ def rebuild_advice(path: Path, metadata: Metadata) -> str:
         f"{engine.gpu or 'SM 8.0 and later'}. Rebuild it on this machine: "
         f"yolo-deploy export MODEL.onnx -o {path.name}"
     )
+
+
+def _stored_text(path: Path) -> bytes | None:
+    require_file(path)
+    with (
+        path.open("rb") as file,
+        InputError.explaining(f"{path} is truncated or not ONNX", ValueError),
+    ):
+        return _find_entry(file)[0]
 
 
 def _engine_metadata(path: Path) -> Metadata:

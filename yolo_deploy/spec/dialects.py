@@ -1,18 +1,20 @@
-"""Reading a dialect by its name or from a TOML file, and writing a spec as such a file."""
+"""Reading a dialect by its name, from a TOML file or a dict, and writing a spec as such a file."""
 
 import difflib
 import json
+import os
 import re
 import tomllib
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any, Literal, NamedTuple, get_args, get_origin, get_type_hints
 
 import msgspec
 
-from yolo_deploy.errors import InputError, YoloDeployError
-from yolo_deploy.files import StrPath, read_text
+from yolo_deploy.errors import InputError, YoloDeployError, option
+from yolo_deploy.files import read_text
 from yolo_deploy.spec.names import DEEPEST, TOO_DEEP, Names, parse_within_limits, read_names
+from yolo_deploy.spec.options import CheckpointOptions, DialectSource, as_builtin, given_size
 from yolo_deploy.spec.spec import VOC_NAMES, Dialect, Size, Spec, check_names
 
 BUILT_IN: dict[str, dict[str, Any]] = tomllib.loads(
@@ -48,8 +50,56 @@ KEY_TYPES = get_type_hints(Dialect) | get_type_hints(DialectFile)
 del KEY_TYPES["dialect"], KEY_TYPES["states_boxes"]
 
 
-def read_dialect(source: StrPath) -> DialectFile:
-    """Look up a built-in dialect, or read a file, whose keys override its `base` if it has one."""
+def given_dialect(options: CheckpointOptions, spec: Spec | None) -> DialectFile | None:
+    """The dialect that the options name, with whatever it leaves out taken from `spec`."""
+    given = None if (dialect := options.get("dialect")) is None else read_dialect(dialect)
+    if not spec:
+        return given
+    given = given or DialectFile(spec.dialect)
+    same_size = (given_size(options) or given.imgsz or spec.size) == spec.size
+    return given._replace(
+        names=given.names or spec.names,
+        imgsz=given.imgsz or spec.size,
+        grid=given.grid or (Size(spec.columns, spec.rows) if same_size else None),
+    )
+
+
+def no_dialect_error(source: str) -> InputError:
+    """The error for a network that comes with no dialect."""
+    return InputError(
+        f"{source} needs {option('dialect')}, since weights do not say how to read their output. "
+        "If you do not know it, `yolo-deploy identify` finds it, and so does an export with "
+        f"{option('expect')}."
+    )
+
+
+def size_of_file(
+    path: Path,
+    width: int | None,
+    height: int | None,
+    options: CheckpointOptions,
+    known: DialectFile | None,
+) -> Size | None:
+    """The input size of a file that may fix its sides. Raises `InputError` if another is stated."""
+    stated = given_size(options) or (known.imgsz if known else None)
+    if stated and (width or stated.width, height or stated.height) != stated:
+        raise InputError(f"{path} takes images of {width or 'W'}x{height or 'H'}, not of {stated}")
+    return Size(width, height) if width and height else stated
+
+
+def read_dialect(source: DialectSource) -> DialectFile:
+    """Look up a built-in dialect, or read a file or a dict, whose keys override any `base`."""
+    if isinstance(source, Mapping):
+        keys = as_builtin(source)
+        for key in SIZES:
+            if isinstance(keys.get(key), list):  # (width, height), as the option `imgsz` takes it
+                keys[key] = "x".join(map(str, keys[key]))
+        return _from_keys(keys, "custom", option("dialect"))
+    if not isinstance(source, str | os.PathLike):
+        raise InputError(
+            f"{option('dialect')} takes a built-in dialect's name, the path of a .toml file or a "
+            f"dict with the keys of such a file, not {type(source).__name__}"
+        )
     if isinstance(source, str) and source in BUILT_IN:
         return _parse({"name": source} | BUILT_IN[source])
     path = Path(source)
@@ -62,6 +112,10 @@ def read_dialect(source: StrPath) -> DialectFile:
         raise InputError(f"{path}: {TOO_DEEP}")
     with InputError.explaining(str(path), ValueError):
         fields = parse_within_limits(tomllib.loads, text, path)
+    return _from_keys(fields, path.stem, str(path))
+
+
+def _from_keys(fields: dict[str, Any], name: str, where: str) -> DialectFile:
     try:
         fields.pop("usual_grid", None)  # in files of format 2, it helped to guess the input size
         base = fields.pop("base", None)
@@ -71,9 +125,9 @@ def read_dialect(source: StrPath) -> DialectFile:
             raise InputError("`box_order` cannot go with a `layout` that lists the fields")
         if fields.get("min_box_conf") is False:  # TOML has no null to switch it off with
             fields["min_box_conf"] = None
-        return _parse({"name": path.stem} | BUILT_IN.get(base, {}) | fields)
+        return _parse({"name": name} | BUILT_IN.get(base, {}) | fields)
     except YoloDeployError as error:
-        raise InputError(f"{path}: {error}") from error
+        raise InputError(f"{where}: {error}") from error
 
 
 def _parse(written: dict[str, Any]) -> DialectFile:
@@ -109,20 +163,6 @@ def choices(key: str) -> tuple[str, ...]:
     """The words that a key of a dialect may be set to."""
     kinds = (KEY_TYPES[key], *get_args(KEY_TYPES[key]))
     return tuple(word for kind in kinds if get_origin(kind) is Literal for word in get_args(kind))
-
-
-def for_channels(dialect: Dialect, channels: int) -> Dialect:
-    """The dialect, changed to grey images if the network has one input channel."""
-    if channels == dialect.input_channels:
-        return dialect
-    if channels == 3:
-        raise InputError('the network takes 3 channels, and the dialect says `channels = "grey"`')
-    if len({*zip(dialect.mean, dialect.std, strict=True)}) > 1:
-        raise InputError(
-            f"the network takes 1 channel, and the dialect {dialect.name} normalises 3 "
-            'differently. In a dialect file, set `channels = "grey"` with one `mean` and one `std`.'
-        )
-    return msgspec.structs.replace(dialect, channels="grey")
 
 
 def to_toml(spec: Spec, untested: Collection[str] = ()) -> str:

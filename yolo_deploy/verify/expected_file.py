@@ -1,21 +1,21 @@
 """Reading the user's own detections, from a JSON Lines file or from a list of dicts."""
 
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import msgspec
 import numpy as np
 from msgspec import Struct
 from numpy.typing import ArrayLike, NDArray
 
-from yolo_deploy.errors import InputError, option
+from yolo_deploy.errors import InputError
 from yolo_deploy.files import read_text
 from yolo_deploy.images.read import read_picture
 from yolo_deploy.spec.metadata import DEFAULT_MAX_DET
-from yolo_deploy.spec.options import Expect
+from yolo_deploy.spec.options import Expect, as_builtin, check_expect
 from yolo_deploy.spec.reference import Floats, Found
 from yolo_deploy.spec.spec import Size
 
@@ -119,31 +119,16 @@ def photo_of(
 
 def _lines(source: Expect) -> tuple[Path, dict[str, Callable[[], _Line]]]:
     """The file's path, and for each line or item its place and a function that parses it."""
-    if isinstance(source, list | tuple):
-        return LIST_NAME, {f"item {n}": partial(_from_dict, x) for n, x in enumerate(source)}
+    check_expect(source)
     if not isinstance(source, str | os.PathLike):
-        raise InputError(
-            f"{option('expect')} takes the path of a .jsonl file or a list of dicts, "
-            f"not {type(source).__name__}"
-        )
+        return LIST_NAME, {f"item {n}": partial(_from_dict, x) for n, x in enumerate(source)}
     decode = msgspec.json.Decoder(_Line, strict=False).decode  # class ids are often floats
     texts = enumerate(read_text(Path(source)).split("\n"), 1)
     return Path(source), {f"line {n}": partial(decode, text) for n, text in texts if text.strip()}
 
 
 def _from_dict(item: object) -> _Line:
-    return msgspec.convert(_builtin(item), _Line, strict=False)
-
-
-def _builtin(value: Any) -> Any:
-    """The value with lists in place of arrays and tensors, and with text in place of paths."""
-    if isinstance(value, Mapping):
-        return {key: _builtin(each) for key, each in value.items()}
-    if isinstance(value, list | tuple):
-        return [_builtin(each) for each in value]
-    if isinstance(value, os.PathLike):
-        return os.fspath(value)
-    return value.tolist() if hasattr(value, "tolist") else value
+    return msgspec.convert(as_builtin(item), _Line, strict=False)
 
 
 def _photo(line: _Line, folder: Path, max_det: int) -> Photo:
