@@ -5,6 +5,7 @@ from collections import OrderedDict
 import numpy as np
 import pytest
 import torch
+from PIL import Image
 from torch import nn
 from torch.nn.utils import prune
 
@@ -103,6 +104,7 @@ def test_detections_confirm_the_dialect_of_a_pruned_known_architecture(tmp_path,
     names, expect = ["a", "b", "c"], []
     with yolo_deploy.load(theirs, dialect="aladdinpersson", imgsz=IMGSZ, names=names) as runner:
         for photo in write_photos(tmp_path, np.random.default_rng(0), 4):
+            Image.open(photo).resize((300, 200)).save(photo)
             found = runner.predict(photo, conf=0.6)
             fields = {key: getattr(found, key) for key in ("xyxy", "confidence", "class_id")}
             expect.append({"source": photo} | fields)
