@@ -49,7 +49,7 @@ def bare_runner(graph: Path, builder: Builder, concurrency: int) -> Runner:
     thresholds = metadata.conf, metadata.spec.dialect.iou
     metadata = structs.replace(metadata, fixed_thresholds=thresholds)
     network, plan = graph.with_name("bare.onnx"), graph.with_name("bare.engine")
-    save(read_part(graph, IMAGES, NETWORK_OUTPUT), network)
+    save(read_part(graph, [IMAGES], [NETWORK_OUTPUT]), network)
     engine = build_engine(choose_builder(builder), network, plan, metadata, throughput=True)
     settings = RunOptions("cuda", metadata.precision, concurrency=concurrency)
     return Runner(BareBackend(plan, structs.replace(metadata, engine=engine), settings))

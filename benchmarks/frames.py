@@ -50,7 +50,10 @@ class Bare:
     """What a user would write: Pillow's resize, NumPy, and the network in a stock session."""
 
     def __init__(self, exported: Path, spec: Spec) -> None:
-        save(read_part(exported, NETWORK_INPUT, NETWORK_OUTPUT), path := exported.with_stem("bare"))
+        save(
+            read_part(exported, [NETWORK_INPUT], [NETWORK_OUTPUT]),
+            path := exported.with_stem("bare"),
+        )
         providers = ["CPUExecutionProvider"]
         self.session, self.spec = (
             require("onnxruntime").InferenceSession(path, None, providers),

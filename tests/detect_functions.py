@@ -129,13 +129,21 @@ def candidates(output, spec):
                 origin = {"corner": place, "centre": place + 0.5, "image": 0}[dialect.centre_origin]
                 middle = origin / cells + fields[centre][cell][slot] / across[dialect.centre_unit]
                 length = fields[side][cell][slot] ** (1 + dialect.size_sqrt)
-                edges.append([middle + sign * length / across[dialect.size_unit] for sign in (-0.5, 0.5)])
+                edges.append(
+                    [middle + sign * length / across[dialect.size_unit] for sign in (-0.5, 0.5)]
+                )
             (x1, x2), (y1, y2) = edges
             for label in range(len(classes)) if every_class else [np.argmax(classes)]:
                 score = confs[slot] * (1 if dialect.score == "conf" else classes[label])
                 if x1 < x2 and y1 < y2:
                     box = [x1, y1, x2, y2]
-                    yield dict(box=box, conf=confs[slot], score=score, label=label, cell=cell)
+                    yield {
+                        "box": box,
+                        "conf": confs[slot],
+                        "score": score,
+                        "label": label,
+                        "cell": cell,
+                    }
 
 
 def overlap(one, other, spec):
@@ -158,7 +166,9 @@ def select(rows, spec, conf):
     rows = [row for row in rows if row["conf"] >= (dialect.min_box_conf or -math.inf)]
     for row in sorted(rows, key=lambda row: -row[dialect.rank_by]):
         rivals = [x for x in kept if dialect.nms_scope == "all" or x["label"] == row["label"]]
-        if dialect.iou == 1 or all(overlap(row["box"], x["box"], spec) <= dialect.iou for x in rivals):
+        if dialect.iou == 1 or all(
+            overlap(row["box"], x["box"], spec) <= dialect.iou for x in rivals
+        ):
             kept.append(row)
     kept.sort(key=lambda row: -row["score"])
     if dialect.one_per_cell:

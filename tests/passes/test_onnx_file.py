@@ -17,7 +17,7 @@ def path(tmp_path):
 
 
 def test_a_part_has_only_the_nodes_between_its_ends(path):
-    part = read_part(path, "network_input", "network_output")
+    part = read_part(path, ["network_input"], ["network_output"])
     assert [node.name for node in part] == ["stage/Mul"]
     assert part[0].outputs[0].dtype == FLOAT  # the passes rely on the types
     assert output_of(part, np.float32([2])) == 6
@@ -25,4 +25,4 @@ def test_a_part_has_only_the_nodes_between_its_ends(path):
 
 def test_a_missing_tensor_is_named(path):
     with pytest.raises(InputError, match=r"cannot load .*m\.onnx.*resized"):
-        read_part(path, "images", "resized")
+        read_part(path, ["images"], ["resized"])

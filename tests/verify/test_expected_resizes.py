@@ -1,5 +1,7 @@
 """`--expect` and `identify` on scripts that pad first, resize floats or resize bicubically."""
 
+import dataclasses
+
 import numpy as np
 import pytest
 from msgspec import structs
@@ -13,8 +15,8 @@ from yolo_deploy.spec import reference
 from yolo_deploy.spec.metadata import Metadata
 from yolo_deploy.spec.spec import Dialect, Size, Spec
 from yolo_deploy.verify.baseline import Baseline
-from yolo_deploy.verify.comparison import read_expected
 from yolo_deploy.verify.expected import check_expected
+from yolo_deploy.verify.expected_file import read_expected
 
 SIZE = Size(24, 24)
 PLAIN = Spec(
@@ -58,7 +60,8 @@ def expected(photos, tmp_path):
 def check(expected, keys, takes_floats=False):
     spec = structs.replace(PLAIN, dialect=structs.replace(PLAIN.dialect, **keys))
     network = Baseline("m.pt", "fp32", SIZE, run)
-    return check_expected(network, Metadata(spec=spec), expected, takes_floats)
+    network = dataclasses.replace(network, takes_floats=takes_floats)
+    return check_expected(network, Metadata(spec=spec), expected)
 
 
 @pytest.mark.parametrize(

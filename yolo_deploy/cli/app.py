@@ -26,7 +26,7 @@ COMMANDS = {
     "bench": "Time models from an array in host memory to Detections.",
     "eval": "Measure mAP on labelled images, and find the best threshold.",
     "train": "Train a YOLOv1 with the paper's loss, or resume a run.",
-    "identify": "Find a checkpoint's dialect from your own detections, or from labels.",
+    "identify": "Find a dialect from your detect function, its detections, or labels.",
     "triton": "Write a Triton model repository with dynamic batching.",
     "inspect": "Show a model's spec, tensors and parity record.",
     "doctor": "Show which runtimes and GPUs work, and what to install.",

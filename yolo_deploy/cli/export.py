@@ -7,7 +7,7 @@ from typer import Argument
 
 from yolo_deploy.cli import flags
 from yolo_deploy.cli.console import say, show, show_json
-from yolo_deploy.cli.reports import describe_checks, describe_float_layers
+from yolo_deploy.cli.reports import describe_checks, describe_findings, describe_float_layers
 from yolo_deploy.export import export_file
 from yolo_deploy.export.options import ExportOptions
 from yolo_deploy.spec.options import BUNDLED, CheckpointOptions
@@ -25,7 +25,7 @@ def command(
     output: flags.Output = None,
     json: flags.Json = False,
 ) -> None:
-    if source is None:
+    if source is None and options.detect is None:
         say("No checkpoint was given, so this exports the bundled model (PASCAL VOC, 20 classes).")
         source, output = BUNDLED, output or Path(BUNDLED.with_suffix(".onnx").name)
     output = flags.required_output(output)
@@ -36,5 +36,7 @@ def command(
     if json:
         show_json(metadata)
     else:
+        if options.detect:
+            show(describe_findings(metadata))
         show(describe_checks(metadata))
         show(f"Wrote {output} ({metadata.precision}, {output.stat().st_size / 1e6:.1f} MB)")

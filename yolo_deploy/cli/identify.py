@@ -10,7 +10,7 @@ from typer import Argument, Option
 from yolo_deploy.cli import flags
 from yolo_deploy.cli.console import progress, say, show, show_json, show_table
 from yolo_deploy.errors import InputError
-from yolo_deploy.export.identify import DEFAULT_MAX_IMAGES, conclude, search
+from yolo_deploy.export.identify import DEFAULT_MAX_IMAGES, Evidence, conclude, search
 from yolo_deploy.files import require_writable, staged
 from yolo_deploy.identification import Identification
 from yolo_deploy.spec.options import CheckpointOptions
@@ -19,13 +19,19 @@ from yolo_deploy.spec.options import CheckpointOptions
 @flags.takes_checkpoint
 def command(
     options: CheckpointOptions,
-    path: Annotated[Path, Argument(metavar="CHECKPOINT", help="Or a bare .onnx or .pt2 file.")],
+    path: Annotated[
+        Path | None, Argument(metavar="[CHECKPOINT]", help="Or a bare .onnx or .pt2 file.")
+    ] = None,
+    detect: Annotated[
+        str | None, Option(metavar="FILE.py:NAME", help="Your detect function, in its place.")
+    ] = None,
+    images: Annotated[Path | None, Option(help="With --detect, some of your photos.")] = None,
     expect: Annotated[
         Path | None,
         Option(metavar="FILE.jsonl", help="What your own code found in a dozen photos."),
     ] = None,
     data: Annotated[
-        Path | None, Option(metavar="PATH", help="Labelled images, as for eval, in its place.")
+        Path | None, Option(metavar="PATH", help="Labelled images, as for eval.")
     ] = None,
     output: Annotated[
         Path | None,
@@ -53,7 +59,8 @@ def command(
         require_writable(output)
 
     with _steps() as on_step:
-        outcome = search(path, options, expect, data, split, max_images, on_step)
+        evidence = Evidence(detect, images, expect, data, split, max_images)
+        outcome = search(path, options, evidence, on_step, output)
     found = outcome.found
     text = None if found.failure else conclude(outcome).toml
     if output and text:

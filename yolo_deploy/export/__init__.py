@@ -9,21 +9,49 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, cast
 
-from yolo_deploy.errors import InputError
+from yolo_deploy.errors import InputError, option
 from yolo_deploy.export.options import ExportOptions, OptimizeOptions, check_output
 from yolo_deploy.extras import require
 from yolo_deploy.files import StrPath
 from yolo_deploy.spec.kinds import FileKind
 from yolo_deploy.spec.metadata import Metadata
 from yolo_deploy.spec.names import Names
-from yolo_deploy.spec.options import CheckpointOptions, DialectSource, ImageSize
+from yolo_deploy.spec.options import CheckpointOptions, Detect, DialectSource, ImageSize
 
 if TYPE_CHECKING:
     from torch import nn
 
+    from yolo_deploy.export.images import Images
     from yolo_deploy.export.tuning import Optimization, Timer
 
-__all__ = ["optimize", "to_engine", "to_onnx"]
+__all__ = ["from_detect", "optimize", "to_engine", "to_onnx"]
+
+
+def from_detect(detect: Detect, images: "Images", path: StrPath, **options: Any) -> Metadata:
+    """Export the network that your function runs, so that `predict` gives the function's list.
+
+    The function is called some 60 times, mostly on generated images and with planted outputs in
+    place of its network's. Its network is left as it was. Nothing is written unless all checks pass.
+
+    Args:
+        detect: Takes an image's path as a string. Returns boxes (x1, y1, x2, y2 in the photo's
+            pixels), scores and class ids, as arrays, tensors or lists.
+        images: Some of your photos: a file, a folder, a glob or a list of paths.
+        path: The `.onnx` or `.engine` file to write.
+        options: `names`, `decode`, `dialect`, `output_layer` and the fields of `ExportOptions`.
+
+    Returns:
+        The metadata that the file carries, with the record of its checks.
+
+    Raises:
+        InputError: An argument is wrong, the function fails, or no dialect fits. The closest
+            dialect is then written to a new file beside `path`.
+        RuntimeFailure: A package is missing, or a runtime fails.
+    """
+    checkpoint = _take_checkpoint_options(options)
+    listed = images if isinstance(images, str | os.PathLike) else list(images)  # it is read twice
+    settings = ExportOptions(detect=detect, images=listed, **options)
+    return export_file(None, _output(path), settings, checkpoint)
 
 
 def to_onnx(
@@ -47,7 +75,8 @@ def to_onnx(
         names: The class names: a list, a file or `"voc"`.
         imgsz: The size that the module was trained at: a side, or (width, height).
         output_layer: The submodules whose outputs to take in place of what `forward` returns.
-        options: The fields of `ExportOptions`, which are the flags of `yolo-deploy export`.
+        options: `decode`, and the fields of `ExportOptions`, which are the flags of
+            `yolo-deploy export`.
 
     Returns:
         The metadata that the file carries, with the record of its checks.
@@ -89,18 +118,26 @@ def to_engine(onnx_path: StrPath, path: StrPath, **options: Any) -> Metadata:
 
 
 def export_file(
-    source: "StrPath | nn.Module",
+    source: "StrPath | nn.Module | None",
     output: Path,
     options: ExportOptions | None = None,
     checkpoint: CheckpointOptions | None = None,
 ) -> Metadata:
-    """Export a module, a checkpoint or an `.onnx` file, as `yolo-deploy export` does."""
+    """Export a module, a file or the function in `options`, as `yolo-deploy export` does."""
     check_output(output)  # before the slow import of PyTorch
-    from yolo_deploy.export.source import open_to_build
+    from yolo_deploy.export.source import open_function, open_to_build
     from yolo_deploy.runner.load import path_or_module
 
     options = options or ExportOptions()
-    opened = open_to_build(path_or_module(source), checkpoint or {}, options)
+    if options.detect is None:
+        opened = open_to_build(path_or_module(source), checkpoint or {}, options)
+    elif source is None and options.expect is None:
+        opened = open_function(options.detect, options.images, checkpoint or {}, output)
+    else:
+        raise InputError(
+            f"{option('detect')} takes the place of a checkpoint and of {option('expect')}, so "
+            "give it without them"
+        )
     require("onnx_ir")
     from yolo_deploy.export.build import export
 

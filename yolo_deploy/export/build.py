@@ -76,7 +76,9 @@ def export(source: Source, output: Path, options: ExportOptions) -> Metadata:
         write_metadata(scratch, artifact.metadata)
 
     if not artifact.metadata.parity:
-        log.warning("%s is marked unverified. %s", output, verify_advice(output, source.name))
+        against = ["--detect", "FILE.py:NAME", "--images", "PHOTOS"] if options.detect else None
+        advice = verify_advice(output, against or ["--against", source.name])
+        log.warning("%s is marked unverified. %s", output, advice)
     return artifact.metadata
 
 

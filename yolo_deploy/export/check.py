@@ -22,7 +22,7 @@ from yolo_deploy.export.images import (
     sampled,
 )
 from yolo_deploy.export.options import CheckOptions, VerifyOptions
-from yolo_deploy.export.source import open_source
+from yolo_deploy.export.source import Source, open_function, open_source
 from yolo_deploy.extras import require
 from yolo_deploy.files import require_writable
 from yolo_deploy.images.preprocess import resample, to_network_input
@@ -34,12 +34,14 @@ from yolo_deploy.spec.artifacts import read_metadata, sidecar, update_metadata
 from yolo_deploy.spec.kinds import FileKind
 from yolo_deploy.spec.metadata import Expected, Metadata, Parity
 from yolo_deploy.spec.options import CheckpointOptions
+from yolo_deploy.spec.reference import Floats, Found
 from yolo_deploy.spec.spec import Spec
-from yolo_deploy.spec.tensors import IMAGES, RESIZED
+from yolo_deploy.spec.tensors import IMAGES, NETWORK_OUTPUT, OUTPUTS, RESIZED, THRESHOLDS
 from yolo_deploy.spec.tolerances import LIMITS
 from yolo_deploy.verify.baseline import Baseline, digest
 from yolo_deploy.verify.expected import check_expected
 from yolo_deploy.verify.expected_file import read_expected
+from yolo_deploy.verify.matching import selection_fault
 from yolo_deploy.verify.parity import ParityError, check_parity
 
 log = logging.getLogger(__name__)
@@ -118,6 +120,8 @@ class Checker:
         images = [*images, *self._further_photos(images, metadata)]
         count = counted(len(images), "image")
         log.info("Checking against %s in %s, with %s", self.baseline.name, where, count)
+        if self.baseline.planted and FileKind.of(path) is FileKind.ONNX:
+            _check_planted(path, metadata, self.baseline.planted)
         resize = _graph_resize(path, runner.spec) if metadata.source_size else None
         return check_parity(runner, self.baseline, images, self.tolerance, resize, batch_sizes)
 
@@ -153,6 +157,20 @@ def merge(*records: Parity) -> Parity:
     )
 
 
+def _check_planted(path: Path, metadata: Metadata, planted: Sequence[Floats]) -> None:
+    """Hold the file's own decode and NMS nodes to the reference, on outputs that no image gives."""
+    from yolo_deploy.passes.onnx_file import read_part, session_of
+
+    thresholds = metadata.fixed_thresholds or (metadata.conf, metadata.spec.dialect.iou)
+    feed = {} if metadata.fixed_thresholds else {THRESHOLDS: np.array([thresholds], np.float32)}
+    session = session_of(read_part(path, [NETWORK_OUTPUT, *feed], OUTPUTS[:-1]))
+    for output in planted:
+        counts, *rows = session.run(None, feed | {NETWORK_OUTPUT: output[None]})
+        found = Found(*(each[0, : counts[0, 0]] for each in rows))
+        if fault := selection_fault(output, found, metadata, thresholds):
+            raise ParityError(f"parity failed: on a planted output, {fault}.")
+
+
 def _graph_resize(path: Path, spec: Spec) -> Callable[[Pixels], Pixels]:
     """A function that resizes an image as the graph of a file with a `source_size` does."""
     # An engine shows no inner tensor, but the sums are exact, so NumPy's are the same.
@@ -161,7 +179,7 @@ def _graph_resize(path: Path, spec: Spec) -> Callable[[Pixels], Pixels]:
     require("onnx_ir")
     from yolo_deploy.passes.onnx_file import read_part, session_of
 
-    session = session_of(read_part(path, IMAGES, RESIZED))
+    session = session_of(read_part(path, [IMAGES], [RESIZED]))
     return lambda pixels: session.run(None, {IMAGES: pixels[None]})[0][0].astype(np.uint8)
 
 
@@ -173,17 +191,20 @@ def verify(path: Path, options: VerifyOptions, checkpoint: CheckpointOptions) ->
     """
     if FileKind.of(path) is FileKind.CHECKPOINT:
         raise InputError(f"verify checks an .onnx or .engine file, not {path}")
-    stored, against = read_metadata(path), options.against
+    stored, has_source = read_metadata(path), bool(options.against or options.detect)
     if options.record:
         _require_recordable(path)
-    if not against:
+    if not has_source:
         refuse_options(path, checkpoint)
     metadata = structs.replace(stored, expected=None)
     if options.runtime and stored.parity:  # a runtime that failed is tried again if it is named
         metadata = structs.replace(metadata, parity=structs.replace(stored.parity, failed_in=()))
 
-    if against:
-        baseline = _baseline(path, stored, against, checkpoint)
+    if has_source:
+        source = _source(path, stored, options, checkpoint)
+        baseline = source.baseline()
+        if options.detect:
+            metadata = structs.replace(metadata, expected=source.metadata.expected)
         checker = Checker(baseline, metadata, options)
         images = _images_to_verify(listed_images(options.images), stored, baseline)
         checked = _check_as_asked(checker, path, metadata, images, options)
@@ -193,7 +214,7 @@ def verify(path: Path, options: VerifyOptions, checkpoint: CheckpointOptions) ->
             checker = Checker(Baseline.of(path.name, own), metadata, options)
             checked = _check_as_asked(checker, path, metadata, [], options)
     failed_in = checked.failed_in
-    if not against:  # a file that agrees with itself has passed no parity check
+    if not has_source:  # a file that agrees with itself has passed no parity check
         checked = structs.replace(checked, parity=None)
 
     if options.record:
@@ -209,15 +230,20 @@ def verify(path: Path, options: VerifyOptions, checkpoint: CheckpointOptions) ->
     return checked
 
 
-def _baseline(
-    path: Path, metadata: Metadata, against: Path, checkpoint: CheckpointOptions
-) -> Baseline:
+def _source(
+    path: Path, metadata: Metadata, options: VerifyOptions, checkpoint: CheckpointOptions
+) -> Source:
+    """What the file is compared with. Raises `InputError` if that has another spec."""
+    if not (against := options.against):
+        assert options.detect
+        refuse_options(path, {name: checkpoint.get(name) for name in ("dialect", "names")})
+        return open_function(options.detect, options.images, checkpoint, given=metadata.own_spec)
     source = open_source(against, checkpoint, metadata.spec)
     if differences := _differences(metadata.spec, source.metadata.spec):
         raise InputError(f"{path} and {against} differ in {', '.join(differences)}")
     if source.metadata.input_size not in (metadata.spec.size, metadata.input_size):
         raise InputError(f"{against} takes {source.metadata.input_size}, and {path} does not")
-    return source.baseline()
+    return source
 
 
 def _differences(first: Spec, second: Spec) -> list[str]:

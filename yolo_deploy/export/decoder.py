@@ -43,10 +43,11 @@ def joined(network: ir.Graph, decoder: ir.Graph | None) -> ir.Graph:
 
 
 def _traced_apart(source: Source) -> tuple[ir.Graph, ir.Graph]:
+    from yolo_deploy.networks.checkpoint import Checkpoint
     from yolo_deploy.networks.decoder import Decoded
 
     checkpoint, spec = source.checkpoint, source.metadata.spec
-    assert checkpoint
+    assert isinstance(checkpoint, Checkpoint)
     both = checkpoint.network
     assert isinstance(both, Decoded)
     width = both.decoder.width

@@ -3,6 +3,7 @@
 import functools
 import itertools
 import logging
+import math
 import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -10,7 +11,6 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import numpy as np
 from msgspec import structs
 
 from yolo_deploy.errors import InputError, listed, option
@@ -28,19 +28,18 @@ from yolo_deploy.identification.watching import (
 from yolo_deploy.identification.watching.function import Floats32
 from yolo_deploy.images.find import spread
 from yolo_deploy.networks.checkpoint import Checkpoint, module_network
-from yolo_deploy.networks.decoder import DecodedNetwork, with_decoder
-from yolo_deploy.networks.probe import Network
+from yolo_deploy.networks.decoder import DecodedNetwork
+from yolo_deploy.networks.probe import Network, output_layers
 from yolo_deploy.networks.user_module import imported
 from yolo_deploy.networks.watch import WatchedFunction
 from yolo_deploy.spec.dialects import DialectFile, to_toml
 from yolo_deploy.spec.metadata import DEFAULT_MAX_BATCH, DEFAULT_MAX_DET, Metadata
-from yolo_deploy.spec.names import default_names, read_names
-from yolo_deploy.spec.options import CheckpointOptions
+from yolo_deploy.spec.names import default_names
+from yolo_deploy.spec.options import CheckpointOptions, Detect, check_types
 from yolo_deploy.spec.spec import Dialect, Size, Spec
 
 log = logging.getLogger(__name__)
 
-Detect = Any
 MOST_PHOTOS = 32
 ROOM = 3  # an export has room for this many times the longest list in the user's photos
 NOT_NEEDED = ("model", "model_args", "weights_key", "imgsz", "cfg")
@@ -51,6 +50,8 @@ class Watched(NamedTuple):
 
     checkpoint: Checkpoint  # a copy of its network, with the proven spec
     proof: Proof
+    layers: Sequence[str]  # those that give the raw grid, unless `forward` does
+    notes: Sequence[str]  # sentences on what a function cannot show
 
     def metadata(self) -> Metadata:
         """The defaults under which an artifact gives the function's list."""
@@ -84,6 +85,7 @@ def watch_function(
             f"{option('detect')} takes no {listed(extra)}: the function shows its network, its "
             "weights and its input size"
         )
+    check_types(options)
     photos = _photos(images)
     try:
         with _function(detect) as (function, name):
@@ -91,7 +93,9 @@ def watch_function(
             watched = _first_runs(function, name, photos[0])
             return _at_best_layers(watched, photos, options, given, on_step)
     except NoDialectError as error:
-        claim = "the dialect is not that of" if given or options.get("dialect") else "no dialect fits"
+        claim = (
+            "the dialect is not that of" if given or options.get("dialect") else "no dialect fits"
+        )
         advice = _advice(error, beside)
         raise InputError(f"{claim} {name}, since {error}{advice}") from None
 
@@ -136,6 +140,7 @@ def _at_best_layers(
     on_step: OnStep,
 ) -> Watched:
     """Try each place where the raw grid may come out, until the decoding fits at one."""
+    places: Sequence[Sequence[str]]
     places = [output_layers(options)] if options.get("output_layer") else watched.grid_layers()
     if options.get("decode") and () in places:  # a decode function takes what `forward` returns
         places = [()]
@@ -156,20 +161,15 @@ def _at_layers(
     given: Spec | None,
     on_step: OnStep,
 ) -> Watched:
-    described: CheckpointOptions = {
-        "imgsz": watched.size,
-        "output_layer": list(layers),
-        "dialect": options.get("dialect"),
-        "names": options.get("names"),
-    }
-    bare = module_network(watched.module, described)
-    network = with_decoder(bare, decode) if (decode := options.get("decode")) else bare
-    names = _names(network, options, given)
+    described = options | {"imgsz": watched.size, "output_layer": list(layers)}
+    network = module_network(watched.module, described)
+    bare = network.bare if isinstance(network, DecodedNetwork) else network
+    names = given.names if given else network.class_names(options)
     if network.known and not given:
         given = network.spec()
-    if given and (given.size, given.output_width) != (network.size, np.prod(network.shape)):
+    if given and (given.size, given.output_width) != (network.size, math.prod(network.shape)):
         raise DecodingError(
-            f"the network differs: it takes {network.size} and gives {np.prod(network.shape)} "
+            f"the network differs: it takes {network.size} and gives {math.prod(network.shape)} "
             f"values, and not {given.size} and {given.output_width}."
         )
 
@@ -182,16 +182,13 @@ def _at_layers(
     )
     proof = watch(function, photos, names, given, on_step)
     proof = proof._replace(record=structs.replace(proof.record, network=_describe(bare, layers)))
-    checkpoint = Checkpoint(network.module, proof.rules.spec, watched.name, False, bare.batch_fault)
-    return Watched(checkpoint, proof)
-
-
-def _names(network: Network, options: CheckpointOptions, given: Spec | None) -> Sequence[str] | None:
-    if given:
-        return given.names
-    if network.known:
-        return network.known.names
-    return read_names(names) if (names := options.get("names")) else None
+    spec = proof.rules.spec
+    guess = (
+        f"Class ids do not show the class names, so these are a guess: {listed(spec.names, 3)}. "
+        f"Check them, or give {option('names')}."
+    )
+    checkpoint = Checkpoint(network.module, spec, watched.name, batch_fault=network.batch_fault)
+    return Watched(checkpoint, proof, layers, [] if names else [guess])
 
 
 def _describe(network: Network, layers: Sequence[str]) -> str:
@@ -215,9 +212,7 @@ class _Decoder:
 def _advice(error: NoDialectError, beside: Path | None) -> str:
     lines = []
     if isinstance(error, DecodingError) and not (error.closest and error.closest.dialect.decoded):
-        lines.append(
-            f"For any other decoding, give a tensor function with {option('decode', 'FILE.py:NAME')}."
-        )
+        lines.append(f"For any other decoding, give your tensor function with {option('decode')}.")
     if error.closest and beside:
         path = _write_new(beside, to_toml(error.closest))
         lines.append(f"The closest dialect is in {path}, to edit and give as {option('dialect')}.")

@@ -9,10 +9,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple, Unpack
 
+from msgspec import structs
+
 from yolo_deploy.datasets import Sample, read_labels
 from yolo_deploy.datasets.sample import class_names
-from yolo_deploy.errors import InputError, listed, option
+from yolo_deploy.errors import InputError, counted, listed, option
 from yolo_deploy.export.raw import open_raw
+from yolo_deploy.extras import require
 from yolo_deploy.files import StrPath
 from yolo_deploy.identification import (
     Identification,
@@ -24,14 +27,14 @@ from yolo_deploy.identification.search import OnStep
 from yolo_deploy.runner.load import path_or_module
 from yolo_deploy.spec.dialects import to_toml
 from yolo_deploy.spec.metadata import check_count
-from yolo_deploy.spec.names import read_names
-from yolo_deploy.spec.options import CheckpointOptions, Expect, check_keywords
+from yolo_deploy.spec.options import CheckpointOptions, Detect, Expect, check_keywords
 from yolo_deploy.spec.spec import Spec
 from yolo_deploy.verify.expected_file import ExpectedFile, read_expected
 
 if TYPE_CHECKING:
     from torch import nn
 
+    from yolo_deploy.export.images import Images
     from yolo_deploy.export.raw import Raw
 
 DEFAULT_MAX_IMAGES = 200
@@ -48,6 +51,17 @@ class Identified:
     notes: tuple[str, ...]  # sentences on what else the evidence leaves open
 
 
+class Evidence(NamedTuple):
+    """What the user gave to identify a dialect by, as the arguments of `identify`."""
+
+    detect: Detect | None
+    images: "Images | None"
+    expect: Expect | None
+    data: StrPath | None
+    split: str | None
+    max_images: int
+
+
 class Search(NamedTuple):
     """The outcome of a search, whether or not a dialect fits."""
 
@@ -57,8 +71,10 @@ class Search(NamedTuple):
 
 
 def identify(
-    source: "StrPath | nn.Module",
+    source: "StrPath | nn.Module | None" = None,
     *,
+    detect: Detect | None = None,
+    images: "Images | None" = None,
     expect: Expect | None = None,
     data: StrPath | None = None,
     split: str | None = None,
@@ -66,10 +82,12 @@ def identify(
     on_step: OnStep = lambda step: None,
     **options: Unpack[CheckpointOptions],
 ) -> Identified:
-    """Find a network's dialect, from your own code's detections or from labelled images.
+    """Find a network's dialect, from your detect function, its detections, or labelled images.
 
     Args:
         source: A checkpoint, a bare `.onnx` file, a `.pt2` file, or a module, which is not changed.
+        detect: In place of `source`, your function, as `export.from_detect` takes it.
+        images: With `detect`, some of your photos.
         expect: What your own code found in a dozen photos: a `.jsonl` file, or its lines as dicts.
         data: Labelled images, as for `yolo-deploy eval`, in place of `expect`.
         split: The part of `data` to use. The default is test, or else val.
@@ -81,32 +99,39 @@ def identify(
         InputError: An argument is wrong, or no dialect fits.
     """
     check_keywords("identify", options)
-    return conclude(search(source, options, expect, data, split, max_images, on_step))
+    evidence = Evidence(detect, images, expect, data, split, max_images)
+    return conclude(search(source, options, evidence, on_step))
 
 
 def search(
-    source: "StrPath | nn.Module",
+    source: "StrPath | nn.Module | None",
     options: CheckpointOptions,
-    expect: Expect | None,
-    data: StrPath | None,
-    split: str | None,
-    max_images: int,
+    evidence: Evidence,
     on_step: OnStep,
+    output: Path | None = None,
 ) -> Search:
-    """Read the one kind of evidence that is given, open the network, and search."""
+    """Read the one kind of evidence that is given, open the network, and search.
+
+    If no dialect fits a detect function, the closest one is written beside `output`.
+    """
+    detect, images, expect, data, split, max_images = evidence
+    kinds = sum(each is not None for each in (detect, expect, data))
+    if kinds != 1 or (source is None) == (detect is None) or (images and detect is None):
+        raise InputError(
+            f"give either {option('detect')} with {option('images')}, or a checkpoint with either "
+            f"{option('expect')}, which holds your own code's detections, or {option('data')}"
+        )
+    if source is None:
+        return from_function(detect, images, options, on_step, output)
     model = path_or_module(source)
-    if expect is not None and data is None:
+    if expect is not None:
         expected = read_expected(expect)
         return from_detections(open_raw(model, options), options, expected, on_step)
-    if data is not None and expect is None:
-        check_count("max_images", max_images)
-        with InputError.explaining(f"{option('data')} takes a path", TypeError):
-            folder = Path(data)
-        samples = read_labels(folder, split)
-        return from_labels(open_raw(model, options), options, samples, max_images, on_step)
-    raise InputError(
-        f"give either {option('expect')}, with your own code's detections, or {option('data')}"
-    )
+    check_count("max_images", max_images)
+    with InputError.explaining(f"{option('data')} takes a path", TypeError):
+        folder = Path(data or "")
+    samples = read_labels(folder, split)
+    return from_labels(open_raw(model, options), options, samples, max_images, on_step)
 
 
 def conclude(search: Search) -> Identified:
@@ -120,6 +145,35 @@ def conclude(search: Search) -> Identified:
     return Identified(tomllib.loads(text), text, found.summary, tuple(found.untested), notes)
 
 
+def from_function(
+    detect: Any,
+    images: "Images | None",
+    options: CheckpointOptions,
+    on_step: OnStep,
+    output: Path | None,
+) -> Search:
+    """Watch the user's detect function. Raises `InputError` if no dialect fits."""
+    require("torch")
+    from yolo_deploy.export.detect import watch_function
+
+    watched = watch_function(detect, images, options, beside=output, on_step=on_step)
+    record = watched.proof.record
+    summary = (
+        f"Gives the detections of {record.file} at conf {record.conf:g}, in "
+        f"{counted(record.images, 'photo')} and {record.planted_outputs} planted outputs."
+    )
+    beyond = {
+        "conf": record.conf,
+        "max_det": record.max_det,
+        "output_layer": ",".join(watched.layers) or None,
+    }
+    flags = [option(name, value) for name, value in beyond.items() if value is not None]
+    notes = [f"A dialect does not hold everything, so give an export {' '.join(flags)} too."]
+    figures = structs.asdict(record) | beyond
+    found = Identification(watched.checkpoint.spec, None, summary, figures)
+    return Search(found, [*notes, *watched.notes])
+
+
 def from_detections(
     network: "Raw",
     options: CheckpointOptions,
@@ -127,8 +181,8 @@ def from_detections(
     on_step: OnStep = lambda step: None,
 ) -> Search:
     """Search for the dialect under which the network gives these detections."""
-    names = _known_names(network, options)
-    _require_grid(network, names, expected.least_classes)
+    names = network.class_names(options)
+    _require_grid(network, options, names, expected.least_classes)
     found = identify_from_detections(network, expected, names, on_step)
     notes = guessed_names(network, options, expected, found.spec)
     return Search(found, notes, network.no_grid_advice() if found.failure else "")
@@ -142,8 +196,8 @@ def from_labels(
     on_step: OnStep,
 ) -> Search:
     """Search for the dialect that explains these labels best."""
-    names = _known_names(network, options)
-    _require_grid(network, names, 1 if names else len(class_names(samples)))
+    names = network.class_names(options)
+    _require_grid(network, options, names, 1 if names else len(class_names(samples)))
     found = identify_from_labels(network, samples, names, max_images, on_step)
     notes = []
     if names and names != found.spec.names:
@@ -172,15 +226,15 @@ def guessed_names(
     ]
 
 
-def _known_names(network: "Raw", options: CheckpointOptions) -> tuple[str, ...] | None:
-    """The class names, if the user or the checkpoint gives them."""
-    if network.known:
-        return network.known.names
-    return None if (given := options.get("names")) is None else read_names(given)
-
-
-def _require_grid(network: "Raw", names: Sequence[str] | None, least_classes: int) -> None:
+def _require_grid(
+    network: "Raw", options: CheckpointOptions, names: Sequence[str] | None, least_classes: int
+) -> None:
     """Raise `InputError`, with the way to the raw grid, if the output can be no grid."""
+    if options.get("decode") is not None:
+        raise InputError(
+            f"with {option('decode')}, only {option('detect')} can find the rest of a dialect. "
+            f"Give that, or state the preprocessing and the rules of NMS with {option('dialect')}."
+        )
     try:
         shapes(network, names, least_classes)
     except InputError as error:

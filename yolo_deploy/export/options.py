@@ -14,7 +14,7 @@ from yolo_deploy.files import StrPath, require_writable
 from yolo_deploy.spec.flags import Flag, Options
 from yolo_deploy.spec.kinds import FileKind, Precision
 from yolo_deploy.spec.metadata import DEFAULT_CONF, DEFAULT_MAX_BATCH, DEFAULT_MAX_DET, Builder
-from yolo_deploy.spec.options import Expect, ImageSize, check_expect, parse_size
+from yolo_deploy.spec.options import Detect, Expect, ImageSize, check_expect, parse_size
 from yolo_deploy.spec.spec import Size
 from yolo_deploy.spec.tolerances import LIMITS
 
@@ -23,6 +23,16 @@ if TYPE_CHECKING:
 
 LARGEST_BATCH = 1024  # the check runs a batch of that size, which must fit in memory
 DEFAULT_MAX_LOSS = 0.01
+
+DetectOption = Annotated[
+    Detect | None,
+    Flag(
+        "Your function from an image's path to boxes, scores and class ids. It takes the place "
+        "of a checkpoint, and needs --images.",
+        "FILE.py:NAME",
+        parsed_as=str,
+    ),
+]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -103,8 +113,9 @@ class BuildOptions(CheckOptions):
 
 @dataclass(frozen=True, kw_only=True)
 class ExportOptions(BuildOptions):
-    """The options of `export`, `to_onnx` and `to_engine`."""
+    """The options of `export`, `to_onnx`, `to_engine` and `from_detect`."""
 
+    detect: DetectOption = None
     precision: Annotated[Precision | None, Flag("[default: fp32 for .onnx, fp16 for .engine]")] = (
         None
     )
@@ -155,6 +166,7 @@ class OptimizeOptions(BuildOptions):
 class VerifyOptions(CheckOptions):
     """The options of `verify`."""
 
+    detect: DetectOption = None
     against: Annotated[Path | None, Flag("The checkpoint or .onnx file that it came from.")] = None
     runtime: Annotated[str | None, Flag("[default: every one that is installed]")] = None
     device: Annotated[
@@ -171,10 +183,10 @@ class VerifyOptions(CheckOptions):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if not self.against and not self.expect:
+        if (self.detect is None) != bool(self.against or self.expect):
             raise InputError(
                 f"say what to compare with: {option('against', 'SOURCE')}, "
-                f"{option('expect', 'FILE.jsonl')} or both"
+                f"{option('expect', 'FILE.jsonl')} or both, or else {option('detect')} alone"
             )
 
 

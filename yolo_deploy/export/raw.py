@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeAlias
 
-from yolo_deploy.errors import InputError
+from yolo_deploy.errors import InputError, option
 from yolo_deploy.extras import require
 from yolo_deploy.runner.load import require_checkpoint
 from yolo_deploy.spec.artifacts import is_bare, read_metadata
@@ -40,6 +40,11 @@ def open_bare_onnx(
 ) -> "BareOnnx":
     """Open a bare ONNX file. The packages for that are imported here."""
     check_types(options)
+    if options.get("decode") is not None:
+        raise InputError(
+            f"{option('decode')} needs a PyTorch network. In place of {path}, give the checkpoint "
+            "or a .pt2 file."
+        )
     require("onnx")
     require("onnx_ir")
     from yolo_deploy.export.bare_onnx import open_bare

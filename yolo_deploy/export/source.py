@@ -1,6 +1,7 @@
-"""The model that an export starts from: a checkpoint, a module, or a bare or exported file."""
+"""What an export starts from: a detect function, a module, a checkpoint or an ONNX file."""
 
 import logging
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -10,6 +11,7 @@ from msgspec import structs
 
 from yolo_deploy.errors import InputError, RuntimeFailure
 from yolo_deploy.export.identify import conclude, from_detections, guessed_names
+from yolo_deploy.export.images import Images
 from yolo_deploy.export.options import BuildOptions
 from yolo_deploy.export.raw import open_bare_onnx, open_raw
 from yolo_deploy.extras import require
@@ -20,7 +22,7 @@ from yolo_deploy.spec.artifacts import is_bare, read_metadata
 from yolo_deploy.spec.dialects import DialectFile, no_dialect_error
 from yolo_deploy.spec.kinds import FileKind
 from yolo_deploy.spec.metadata import DEFAULT_MAX_BATCH, DEFAULT_MAX_DET, Metadata
-from yolo_deploy.spec.options import CheckpointOptions
+from yolo_deploy.spec.options import CheckpointOptions, Detect
 from yolo_deploy.spec.spec import Size, Spec
 from yolo_deploy.spec.tensors import NETWORK_INPUT, NETWORK_OUTPUT, NETWORK_PREFIX
 from yolo_deploy.verify.baseline import Baseline
@@ -70,6 +72,31 @@ def open_to_build(
         log.warning("%s", note)
     known = DialectFile(spec.dialect, spec.names, spec.size, Size(spec.columns, spec.rows))
     return _from_raw(replace(network, known=known, assumed=False), path)
+
+
+def open_function(
+    detect: Detect,
+    images: Images | None,
+    options: CheckpointOptions,
+    output: Path | None = None,
+    given: Spec | None = None,
+) -> "Source":
+    """The network of the user's detect function, with the defaults that give its list.
+
+    A `given` spec is proven in place of the one that is found. If no dialect fits, the closest one
+    is written beside `output`.
+    """
+    for package in ("torch", "onnx_ir", "onnxruntime"):
+        require(package)
+    from yolo_deploy.export.detect import watch_function
+
+    watched = watch_function(detect, images, options, given=given, beside=output)
+    for note in watched.notes:
+        log.warning("%s", note)
+    if watched.checkpoint.batch_fault and not given:
+        log.warning("The largest batch is 1, since %s.", watched.checkpoint.batch_fault)
+    checkpoint = watched.checkpoint
+    return Source(checkpoint.name, None, watched.metadata(), checkpoint, watched.proof.planted)
 
 
 def open_source(
@@ -156,6 +183,8 @@ class Source:
     path: Path | None  # None for a module
     metadata: Metadata  # an exported file's own, or the defaults around a checkpoint's spec
     checkpoint: "Checkpoint | BareFile | None"  # None for an exported file
+    # Outputs that a detect function was given in place of its network's, and read as the spec does
+    planted: Sequence[reference.Floats] = ()
 
     def network(self) -> "ir.Graph":
         """Trace or read the bare network, without preprocessing, decode and NMS. This is slow."""
@@ -172,7 +201,7 @@ class Source:
         from yolo_deploy.passes.onnx_file import read_part
 
         assert self.path
-        return read_part(self.path, NETWORK_INPUT, NETWORK_OUTPUT)
+        return read_part(self.path, [NETWORK_INPUT], [NETWORK_OUTPUT])
 
     def layer_names(self) -> list[str]:
         """The network's layers in running order, as `keep_fp32` takes them."""
@@ -183,7 +212,15 @@ class Source:
         metadata = self.metadata
         if self.checkpoint:
             run = self.checkpoint.network_output
-            return Baseline(self.name, "fp32", metadata.spec.size, run, self.batch_fault)
+            return Baseline(
+                self.name,
+                "fp32",
+                metadata.spec.size,
+                run,
+                self.batch_fault,
+                takes_floats=True,
+                planted=self.planted,
+            )
         assert self.path
         runner = load(self.path, device="cpu", precision=metadata.precision, concurrency=1)
         passed = metadata.parity.passed_in if metadata.parity else ()

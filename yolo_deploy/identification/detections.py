@@ -299,7 +299,8 @@ def closest_list_rules(comparison: Comparison, spec: Spec, **only: Sequence[Any]
     `only` narrows the values that are tried for some keys.
     """
     # With a threshold on the conf, `min_box_conf` could only repeat it.
-    floors = [None] if spec.dialect.score == "conf" else [None, comparison.least_conf()]
+    by_conf = spec.dialect.score == "conf" or spec.dialect.decoded
+    floors = [None] if by_conf else [None, comparison.least_conf()]
     spec = changed(spec, search_space.values_of(DEFAULT, LIST_KEYS))
     rules = variants(spec, product(**list_rules(spec) | only, min_box_conf=floors))
     tried = []

@@ -68,7 +68,9 @@ CENTRES = product(
     centre_activation=["none", "sigmoid", "tanh"],
     centre_origin=["corner", "centre"],
     centre_unit=choices("centre_unit"),
-) + product(centre_activation=["none", "sigmoid", "tanh"], centre_origin=["image"], centre_unit=["image"])
+) + product(
+    centre_activation=["none", "sigmoid", "tanh"], centre_origin=["image"], centre_unit=["image"]
+)
 SIZES = product(
     size_activation=["none", "sigmoid"],
     size_sqrt=[False, True],
@@ -214,5 +216,7 @@ def decoding_changes(dialect: Dialect) -> list[Change]:
     changes = [{key: value} for key in keys for value in choices(key)]
     # If the score is the conf, the class values only choose the class, and only a clamp makes ties.
     by_conf = dialect.score == "conf"
-    changes += product(class_activation=["none", "clamp"] if by_conf else choices("class_activation"))
+    changes += product(
+        class_activation=["none", "clamp"] if by_conf else choices("class_activation")
+    )
     return [*changes, {"size_sqrt": not dialect.size_sqrt}]

@@ -13,6 +13,7 @@ from torch import nn
 
 from yolo_deploy.errors import InputError, listed, option
 from yolo_deploy.networks.darknet import read_darknet
+from yolo_deploy.networks.decoder import with_decoder
 from yolo_deploy.networks.plain import (
     copy_module,
     statistics_guarded,
@@ -74,7 +75,8 @@ def open_checkpoint(
 
     `default` fills in what the options leave out, as when checking an artifact.
     """
-    checkpoint = Checkpoint.of(_open(path, options, default, needs_dialect=True))
+    network = _open(path, options, default, needs_dialect=True)
+    checkpoint = Checkpoint.of(_with_any_decoder(network, options))
     if checkpoint.assumed:
         message = (
             f"assumed from the keys of {path.name}: {checkpoint.spec}. A fork with other "
@@ -87,7 +89,7 @@ def open_checkpoint(
 
 def open_network(path: Path, options: CheckpointOptions) -> Network:
     """Like `open_checkpoint`, but it needs no dialect and does not read the output as a grid."""
-    return _open(path, options, None, needs_dialect=False)
+    return _with_any_decoder(_open(path, options, None, needs_dialect=False), options)
 
 
 def from_module(module: nn.Module, options: CheckpointOptions) -> Checkpoint:
@@ -103,7 +105,12 @@ def module_network(module: nn.Module, options: CheckpointOptions) -> Network:
         raise InputError(f"expected a torch.nn.Module, not {type(module).__name__}")
     known, module = given_dialect(options, None), unwrapped(module)
     with statistics_guarded(module):
-        return probe_network(copy_module(module), type(module).__name__, options, known)
+        network = probe_network(copy_module(module), type(module).__name__, options, known)
+    return _with_any_decoder(network, options)
+
+
+def _with_any_decoder(network: Network, options: CheckpointOptions) -> Network:
+    return network if (decode := options.get("decode")) is None else with_decoder(network, decode)
 
 
 def _open(
@@ -133,7 +140,9 @@ def _open(
         load_weights(module, saved, f"Name its network with {option('model')}.")
         return probe_network(module, path.name, options, known, check_batches=False)
     network = _open_recognised(saved, options, known)
-    return with_boxes_and_classes(network) if needs_dialect else network
+    return (
+        with_boxes_and_classes(network) if needs_dialect and not options.get("decode") else network
+    )
 
 
 def _check_options(path: Path, options: CheckpointOptions) -> None:

@@ -21,7 +21,7 @@ from torch.export.passes import move_to_device_pass
 
 from yolo_deploy.errors import InputError, option
 from yolo_deploy.graph.limits import check_limits
-from yolo_deploy.networks.probe import Network, _for_channels, flat_output
+from yolo_deploy.networks.probe import Network, flat_output
 from yolo_deploy.networks.user_module import describe_error, imported
 from yolo_deploy.spec.fitting import decoded_spec
 from yolo_deploy.spec.metadata import Metadata
@@ -78,8 +78,7 @@ class DecodedNetwork(Network):
                 f"{len(names)} class names. Ids count from 0. Give the names with "
                 f"{option('names')}."
             )
-        dialect = _for_channels(self.known.dialect, self.channels)
-        return decoded_spec(dialect, names, self.size, self.shape[0])
+        return decoded_spec(self.dialect(), names, self.size, self.shape[0])
 
 
 class Decoded(nn.Module):

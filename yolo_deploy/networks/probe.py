@@ -53,7 +53,7 @@ def probe_network(
     module.float().cpu().eval()
     make_weights_constant(module)
     own = module
-    if layers := _output_layers(options):
+    if layers := output_layers(options):
         module = UpToLayers(module, layers).eval()
     if known:
         known = known._replace(names=known.class_names(options.get("names")))
@@ -109,7 +109,8 @@ class _ForwardError(InputError):
     """`forward` raised an exception, perhaps only for this size or number of channels."""
 
 
-def _output_layers(options: CheckpointOptions) -> list[str]:
+def output_layers(options: CheckpointOptions) -> list[str]:
+    """The names that the option `output_layer` lists."""
     given = options.get("output_layer") or []
     values = [given] if isinstance(given, str) else given
     return [name.strip() for value in values for name in value.split(",")]

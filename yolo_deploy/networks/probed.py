@@ -8,6 +8,8 @@ from msgspec import structs
 from yolo_deploy.errors import InputError
 from yolo_deploy.spec.dialects import DialectFile
 from yolo_deploy.spec.fitting import fit
+from yolo_deploy.spec.names import read_names
+from yolo_deploy.spec.options import CheckpointOptions
 from yolo_deploy.spec.spec import VOC_NAMES, Dialect, Size, Spec
 
 BATCH_TOLERANCE = 1e-3  # of the largest output: far above rounding, which varies with the batch
@@ -29,7 +31,7 @@ class Probed:
     def spec(self) -> Spec:
         """Fit the known dialect to the network. Raises `InputError` if it does not fit."""
         assert self.known
-        dialect = _for_channels(self.known.dialect, self.channels)
+        dialect = self.dialect()
         names = self.known.names or VOC_NAMES
         try:
             return fit(dialect, names, self.size, self.shape, self.known.grid)
@@ -38,16 +40,26 @@ class Probed:
                 raise
             raise InputError(f"{error}{self.no_grid_advice()}") from error
 
+    def class_names(self, options: CheckpointOptions) -> tuple[str, ...] | None:
+        """The class names, if the user or the checkpoint gives them."""
+        if self.known:
+            return self.known.names
+        return None if (given := options.get("names")) is None else read_names(given)
 
-def _for_channels(dialect: Dialect, channels: int) -> Dialect:
-    """The dialect, changed to grey images if the network has one input channel."""
-    if channels == dialect.input_channels:
-        return dialect
-    if channels == 3:
-        raise InputError('the network takes 3 channels, and the dialect says `channels = "grey"`')
-    if len({*zip(dialect.mean, dialect.std, strict=True)}) > 1:
-        raise InputError(
-            f"the network takes 1 channel, and the dialect {dialect.name} normalises 3 "
-            'differently. In a dialect file, set `channels = "grey"` with one `mean` and one `std`.'
-        )
-    return structs.replace(dialect, channels="grey")
+    def dialect(self) -> Dialect:
+        """The known dialect, changed to grey images if the network has one input channel."""
+        assert self.known
+        dialect = self.known.dialect
+        if self.channels == dialect.input_channels:
+            return dialect
+        if self.channels == 3:
+            raise InputError(
+                'the network takes 3 channels, and the dialect says `channels = "grey"`'
+            )
+        if len({*zip(dialect.mean, dialect.std, strict=True)}) > 1:
+            raise InputError(
+                f"the network takes 1 channel, and the dialect {dialect.name} normalises 3 "
+                'differently. In a dialect file, set `channels = "grey"` with one `mean` and one '
+                "`std`."
+            )
+        return structs.replace(dialect, channels="grey")

@@ -23,7 +23,7 @@ from torch import Tensor, nn
 from yolo_deploy.errors import InputError, listed, option
 from yolo_deploy.networks.user_module import describe_error
 from yolo_deploy.networks.weights import strip_wrappers
-from yolo_deploy.networks.wrappers import _joined as joined
+from yolo_deploy.networks.wrappers import joined
 from yolo_deploy.spec.spec import Size
 
 Floats = NDArray[np.float32]
@@ -142,7 +142,7 @@ class WatchedFunction:
 
     def _first_stage(self, calls: list[_Call], other: list[_Call]) -> _Call:
         """The first module with weights that is given each image at one size."""
-        pairs = zip(*(_given_images(each) for each in (calls, other)), strict=False)
+        pairs = zip(_given_images(calls), _given_images(other), strict=False)
         sizes = []
         for (call, image), (_, other_image) in pairs:
             if image.shape != other_image.shape:
@@ -350,7 +350,8 @@ def _given_images(calls: Sequence[_Call]) -> list[tuple[_Call, Tensor]]:
 
 def _stages(calls: list[_Call], first: _Call, name: str) -> list[_Call]:
     """The calls from the first to the last one with weights, each fed by the one before."""
-    stages, position = [], calls.index(first)
+    stages: list[_Call] = []
+    position = calls.index(first)
     while any(_has_weights(call.module) for call in calls[position:]):
         call = calls[position]
         if stages and call.module is first.module:

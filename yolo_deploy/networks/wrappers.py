@@ -176,7 +176,7 @@ class UpToLayers(nn.Module):
             self.module(planes)
         if skipped := [name for name in self.names if name not in outputs]:
             raise InputError(f"{option('output_layer')}: `forward` never calls {listed(skipped)}")
-        return _joined([outputs[name] for name in self.names])
+        return joined([outputs[name] for name in self.names])
 
     def check_each_runs_once(self, planes: Tensor) -> None:
         """Raise `InputError` if `forward` calls a named submodule more than once."""
@@ -262,7 +262,7 @@ def _until_finished() -> Iterator[None]:
             entered.popitem()
 
 
-def _joined(outputs: Sequence[Tensor]) -> Tensor:
+def joined(outputs: Sequence[Tensor]) -> Tensor:
     """Join along the axis on which the shapes differ, which holds the channels."""
     if len(outputs) == 1:
         return outputs[0]

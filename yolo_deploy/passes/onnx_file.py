@@ -1,5 +1,6 @@
 """Reading and writing graphs as ONNX files, and opening a graph in ONNX Runtime."""
 
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -14,12 +15,12 @@ from yolo_deploy.graph.builder import IR_VERSION
 ONE_FILE_BYTES = 2_000_000_000  # protobuf cannot hold more than 2 GiB
 
 
-def read_part(path: Path, first: str, last: str) -> ir.Graph:
-    """The part of an exported graph that leads from one named tensor to another."""
+def read_part(path: Path, inputs: Sequence[str], outputs: Sequence[str]) -> ir.Graph:
+    """The part of an exported graph that leads from some named tensors to others."""
     with InputError.explaining(f"cannot load {path}", Exception):
         model = ir.load(path, format="protobuf")
         ir.external_data.load_to_model(model)
-        return ir.convenience.extract(model.graph, [first], [last])
+        return ir.convenience.extract(model.graph, inputs, outputs)
 
 
 def save(graph: ir.Graph, path: Path) -> None:

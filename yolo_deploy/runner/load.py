@@ -4,7 +4,7 @@ import os
 import shlex
 import sys
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
@@ -169,7 +169,7 @@ def resolve(
     raise RuntimeFailure(message)
 
 
-def path_or_module(model: "StrPath | nn.Module") -> "Path | nn.Module":
+def path_or_module(model: object) -> "Path | nn.Module":
     """A caller's model. Raises `InputError` if it is neither."""
     if isinstance(model, str | os.PathLike):
         return Path(model)
@@ -220,7 +220,7 @@ def one_image_error(batch_fault: str) -> InputError:
     )
 
 
-def verify_advice(artifact: Path, against: str | None = None) -> str:
+def verify_advice(artifact: Path, against: Sequence[str] = ()) -> str:
     """A sentence with the command that runs the parity check on this file, and records it."""
     command = _verify_command(artifact, against)
     if FileKind.of(artifact) is FileKind.ENGINE:
@@ -228,9 +228,9 @@ def verify_advice(artifact: Path, against: str | None = None) -> str:
     return f"On the target machine, run: {command} --record"
 
 
-def _verify_command(artifact: Path, against: str | None = None) -> str:
-    source = against or "CHECKPOINT_OR_ONNX"
-    return shlex.join(["yolo-deploy", "verify", artifact.name, "--against", source])
+def _verify_command(artifact: Path, against: Sequence[str] = ()) -> str:
+    source = against or ["--against", "CHECKPOINT_OR_ONNX"]
+    return shlex.join(["yolo-deploy", "verify", artifact.name, *source])
 
 
 def _check_possible(name: StrPath, kind: FileKind, options: RunOptions) -> None:

@@ -15,7 +15,7 @@ from yolo_deploy.errors import InputError, YoloDeployError, option
 from yolo_deploy.files import read_text
 from yolo_deploy.spec.names import DEEPEST, TOO_DEEP, Names, parse_within_limits, read_names
 from yolo_deploy.spec.options import CheckpointOptions, DialectSource, as_builtin, given_size
-from yolo_deploy.spec.spec import VOC_NAMES, Dialect, Size, Spec, check_names
+from yolo_deploy.spec.spec import DECODING_KEYS, VOC_NAMES, Dialect, Size, Spec, check_names
 
 BUILT_IN: dict[str, dict[str, Any]] = tomllib.loads(
     read_text(Path(__file__).with_name("dialects.toml"))
@@ -188,6 +188,9 @@ def to_toml(spec: Spec, untested: Collection[str] = ()) -> str:
     fields["imgsz"] = spec.size.width if square else str(spec.size)
     if not square or spec.columns != spec.rows:
         fields["grid"] = str(Size(spec.columns, spec.rows))
+    if spec.dialect.decoded:
+        kept = {key: fields[key] for key in fields if key not in (*DECODING_KEYS, "grid")}
+        fields = kept | {"layout": "decoded"}
     fields["names"] = spec.names
     # JSON spells these strings, numbers and lists as TOML does.
     return "".join(

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Literal, TypeVar, get_args
 
 import msgspec
-from msgspec import Struct
+from msgspec import Struct, structs
 
 from yolo_deploy import __version__
 from yolo_deploy.errors import InputError
@@ -85,6 +85,7 @@ class Expected(Struct, frozen=True, kw_only=True):
     near_ties: int | None = None  # boxes that only one list has, and that noise explains
     untested: tuple[str, ...] | None = None  # the dialect's keys for which another value fits too
     # Only a detect function has these.
+    max_det: int | None = None  # the most boxes that it returns, if it has a limit
     pixel_error: float | None = None  # between its input to the network and ours, in grey levels
     planted_outputs: int = 0  # that it was given in place of its network's
     planted_boxes: int = 0  # that it made of those
@@ -144,6 +145,12 @@ class Metadata(Versioned, frozen=True, kw_only=True):
     def failed_in(self) -> tuple[str, ...]:
         """The runtimes that gave wrong results, each as "openvino on cpu"."""
         return self.parity.failed_in if self.parity else ()
+
+    @property
+    def own_spec(self) -> Spec:
+        """The spec with the IoU threshold that the file really uses by default."""
+        iou = self.fixed_thresholds[1] if self.fixed_thresholds else self.spec.dialect.iou
+        return structs.replace(self.spec, dialect=structs.replace(self.spec.dialect, iou=iou))
 
     @property
     def input_size(self) -> Size:

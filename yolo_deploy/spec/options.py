@@ -16,6 +16,7 @@ BUNDLED = Path(__file__).parents[1] / "bundled" / "voc-mobilenetv4.safetensors"
 ImageSize = int | str | tuple[int, int]  # 448, "640x480", or (width, height)
 Expect = StrPath | Sequence[Mapping[str, Any]]  # a .jsonl file, or its lines as dicts
 DialectSource = StrPath | Mapping[str, Any]  # a built-in's name, a .toml file, or its keys
+Detect = str | Callable[[str], Any]  # FILE.py:NAME, or a function from a path to detections
 
 
 class CheckpointOptions(TypedDict, total=False):
@@ -48,6 +49,14 @@ class CheckpointOptions(TypedDict, total=False):
     dialect: Annotated[
         DialectSource | None,
         Flag("How to feed and decode the network.", "NAME|FILE.toml", parsed_as=str),
+    ]
+    decode: Annotated[
+        str | Callable[..., Any] | None,
+        Flag(
+            "Your tensor function from the network's output to boxes, scores and class ids.",
+            "FILE.py:NAME",
+            parsed_as=str,
+        ),
     ]
     names: Annotated[
         Names | None, Flag("Class names: one a line, JSON or YAML.", "voc|FILE", parsed_as=str)

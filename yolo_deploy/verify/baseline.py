@@ -1,7 +1,7 @@
 """What the parity check holds a Runner against."""
 
 import hashlib
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Self
 
@@ -24,6 +24,8 @@ class Baseline:
     run: Callable[[Pixels], Floats]  # RGB [N, H, W, 3] to the network's output, [N, width]
     # Why the network is right only for one image at a time, if so. Finding out may read a file.
     batch_fault: Callable[[], str | None] = lambda: None
+    takes_floats: bool = False  # whether the pixels may lie between grey levels
+    planted: Sequence[Floats] = ()  # made-up outputs, on which to try decode and NMS too
     _outputs: dict[str, Floats] = field(default_factory=dict, init=False)
 
     @classmethod

@@ -20,7 +20,7 @@ from yolo_deploy.images.read import read_picture
 from yolo_deploy.spec.dialects import choices
 from yolo_deploy.spec.metadata import Expected, Metadata
 from yolo_deploy.spec.reference import Floats
-from yolo_deploy.spec.spec import Dialect, Size, Spec
+from yolo_deploy.spec.spec import DECODING_KEYS, Dialect, Size, Spec
 from yolo_deploy.spec.tolerances import (
     CLEARLY_CLOSER,
     FEWEST_EXPECTED_BOXES,
@@ -46,12 +46,10 @@ class Rival(NamedTuple):
     fits_better: bool
 
 
-def check_expected(
-    network: Baseline, metadata: Metadata, expected: ExpectedFile, takes_floats: bool = False
-) -> Expected:
+def check_expected(network: Baseline, metadata: Metadata, expected: ExpectedFile) -> Expected:
     """Run the network on the file's photos, read it as `metadata` says, and return the record.
 
-    If the network `takes_floats`, a dialect with `float_resize` is judged on unrounded pixels. The
+    If the network takes floats, a dialect with `float_resize` is judged on unrounded pixels. The
     record's figures are always for whole grey levels, which is what an artifact takes.
 
     Raises `InputError`, saying what differs, unless that gives all the user's detections and no
@@ -63,18 +61,16 @@ def check_expected(
             f"own noise would hide a wrong dialect. Add {option('against')} with the checkpoint or "
             "the FP32 file."
         )
-    spec = metadata.spec
+    spec = metadata.own_spec
     _check_classes(expected, spec.names)
     require_boxes(expected)
     if not metadata.source_size:
         require_resizing(expected, spec.size)
-    if fixed := metadata.fixed_thresholds:
-        spec = structs.replace(spec, dialect=structs.replace(spec.dialect, iou=fixed[1]))
 
     decoded = [_decode(network, metadata, photo) for photo in expected.photos]
     comparison = in_artifact = Comparison(decoded)
-    if takes_floats and spec.dialect.float_resize:
-        comparison = Comparison([_rerun(network, each, spec.dialect, True) for each in decoded])
+    if network.takes_floats and spec.dialect.float_resize:
+        comparison = Comparison([_rerun(network, each, spec.dialect) for each in decoded])
     if wrong := comparison.wrong_values():
         where = f"the largest error is in {comparison.worst_photo.path.name}"
         raise _failed(expected, f"{describe_values(wrong, comparison)}; {where}")
@@ -82,7 +78,7 @@ def check_expected(
     if comparison is not in_artifact:
         lists = in_artifact.lists(spec.dialect)
 
-    open_keys = _check_preprocessing(network, comparison, spec, expected, takes_floats)
+    open_keys = _check_preprocessing(network, comparison, spec, expected)
     open_keys += untested_rules(comparison, spec)
     return Expected(
         file=expected.path.name,
@@ -161,18 +157,14 @@ def _check_lists(comparison: Comparison, spec: Spec, expected: ExpectedFile) -> 
 
 
 def _check_preprocessing(
-    network: Baseline,
-    comparison: Comparison,
-    spec: Spec,
-    expected: ExpectedFile,
-    takes_floats: bool,
+    network: Baseline, comparison: Comparison, spec: Spec, expected: ExpectedFile
 ) -> list[str]:
     """Fail if another way to feed the network fits better. Return the keys that stay open."""
     # A slightly wrong mean or std looks just like noise.
     open_keys = ["divisor", "mean", "std"] if comparison.score_error > NO_NOISE else []
     if network.size != spec.size:  # a graph that resizes its input cannot be fed in another way
         return [*preprocessing_values(spec.dialect), *open_keys]
-    rivals = preprocessing_rivals(network, comparison.photos, spec, takes_floats)
+    rivals = preprocessing_rivals(network, comparison.photos, spec)
     for better in (rival for rival in rivals if rival.fits_better):
         if (better.key, better.value) == ("float_resize", True):
             continue  # the artifact would round its pixels all the same
@@ -195,7 +187,7 @@ def preprocessing_values(dialect: Dialect) -> dict[str, Sequence[Any]]:
 
 
 def preprocessing_rivals(
-    network: Baseline, photos: Sequence[DecodedPhoto], spec: Spec, takes_floats: bool = False
+    network: Baseline, photos: Sequence[DecodedPhoto], spec: Spec
 ) -> list[Rival]:
     """The single changes to the resize, the letterbox or the channels that fit the detections.
 
@@ -211,7 +203,7 @@ def preprocessing_rivals(
         own, theirs = np.full((2, 2), ROUNDING)
         for each in telling[:MOST_PHOTOS]:
             try:
-                decoded = _rerun(network, each, other, takes_floats)
+                decoded = _rerun(network, each, other)
             except InputError:  # the photo is too long for any code to pad it first
                 theirs[:] = np.inf
                 break
@@ -243,7 +235,8 @@ def list_rules(spec: Spec) -> dict[str, Sequence[Any]]:
         "clip_before_nms": [False, True],
         "one_per_cell": [False, True] if len(candidates) > 1 else [],
     }
-    return {key: each for key, each in values.items() if len(each) > 1}
+    fixed = DECODING_KEYS if dialect.decoded else ()
+    return {key: each for key, each in values.items() if len(each) > 1 and key not in fixed}
 
 
 def untested_rules(comparison: Comparison, spec: Spec) -> list[str]:
@@ -255,7 +248,7 @@ def untested_rules(comparison: Comparison, spec: Spec) -> list[str]:
     floor = dialect.min_box_conf or comparison.threshold(dialect)
     floors = [floor - THRESHOLD_STEP] if dialect.min_box_conf else []
     thresholds = {
-        "min_box_conf": [*floors, floor + THRESHOLD_STEP],
+        "min_box_conf": [] if dialect.decoded else [*floors, floor + THRESHOLD_STEP],
         "iou": [dialect.iou - THRESHOLD_STEP, dialect.iou + THRESHOLD_STEP],
     }
     open_keys = [key for key, _, other in _others(dialect, thresholds) if comparison.fits(other)]
@@ -329,14 +322,12 @@ def _others(
                     yield key, value, other
 
 
-def _rerun(
-    network: Baseline, decoded: DecodedPhoto, dialect: Dialect, takes_floats: bool
-) -> DecodedPhoto:
+def _rerun(network: Baseline, decoded: DecodedPhoto, dialect: Dialect) -> DecodedPhoto:
     """The photo, decoded again after this dialect's resize and order of channels."""
     own, size = decoded.spec.dialect, decoded.spec.size
     pixels = np.asarray(read_picture(decoded.photo.path))
     frame: Any  # grey levels, as floats or as bytes
-    if takes_floats and dialect.float_resize:
+    if network.takes_floats and dialect.float_resize:
         frame = project_pixels(pixels, size, dialect)
     else:  # OpenCV need not be installed for a model that does not use it
         foreign = dialect.resize == "opencv" and (own.resize != "opencv" or own.float_resize)

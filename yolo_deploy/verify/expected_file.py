@@ -112,7 +112,7 @@ def photo_of(
     if not (np.isfinite(pixels).all() and np.isfinite(scores).all()):
         raise InputError("`xyxy` and `confidence` must be finite numbers")
     boxes = (pixels / np.tile(size, 2)).clip(0, 1)
-    found = Found(boxes, scores, classes.astype(int)).rows(_has_area(boxes))
+    found = Found(boxes, scores, classes.astype(int)).rows(has_area(boxes))
     whole = bool((pixels == pixels.round()).all())
     return Photo(path, size, found, 1 / min(size) if whole else 0.0, len(scores) >= max_det)
 
@@ -144,6 +144,6 @@ def _photo(line: _Line, folder: Path, max_det: int) -> Photo:
     return photo_of(source, size, line.xyxy, line.confidence, line.class_id, max_det)
 
 
-def _has_area(boxes: Floats) -> NDArray[np.bool_]:
+def has_area(boxes: Floats) -> NDArray[np.bool_]:
     """Which xyxy boxes have a positive width and height."""
     return (boxes[:, 2] > boxes[:, 0]) & (boxes[:, 3] > boxes[:, 1])

@@ -6,7 +6,7 @@ from yolo_deploy.passes.onnx_file import read_part
 
 
 def test_equalising_leaves_the_output_alone(bundled_onnx):
-    network = read_part(bundled_onnx, "network_input", "network_output")
+    network = read_part(bundled_onnx, ["network_input"], ["network_output"])
     planes = np.random.default_rng(0).standard_normal((3, 1, 3, 224, 224), np.float32)
     evened = equalise(network, planes[:2])
     np.testing.assert_allclose(

@@ -58,10 +58,11 @@ def watch(
         preprocessing = solve_preprocessing(function, images)
 
         on_step("Finding the decoding")
-        probe, smaller = (_blank(images, function.network.size, n) for n in (PROBE_SIDE, 0))
+        size = function.network.size
+        probe = _blank(images, size, times=max(math.ceil(PROBE_SIDE / min(size)), 2))
         outputs = Outputs(function, function.input_for(photos[0]), seed=0)
         answers = answers_to(function, probe, outputs.blind(), MOST_BLIND_CALLS)
-        require_photo_pixels(function, answers[0], smaller)
+        require_photo_pixels(function, answers[0], _blank(images, size, times=1))
         spec, answers = find_decoding(function, preprocessing, names, outputs, answers, given)
 
         on_step("Testing the rules for the list")
@@ -81,7 +82,6 @@ def watch(
             raise type(error)(f"{error}{hint if change else ''}", found.spec) from None
 
 
-def _blank(images: ImageWriter, size: Size, side: int) -> Path:
-    """An image that no letterbox pads: at least twice the input's size, or with no `side`, its own."""
-    times = max(math.ceil(side / min(size)), 2) if side else 1
+def _blank(images: ImageWriter, size: Size, times: int) -> Path:
+    """A grey image with the input's proportions, which no letterbox pads."""
     return images.save(np.full((times * size.height, times * size.width, 3), 128, np.uint8))

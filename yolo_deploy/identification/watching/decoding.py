@@ -12,6 +12,7 @@ from pathlib import Path
 import numpy as np
 
 from yolo_deploy.errors import InputError
+from yolo_deploy.identification.detections import DetectionEvidence
 from yolo_deploy.identification.network import shapes
 from yolo_deploy.identification.search import best_decoding, polished
 from yolo_deploy.identification.search_space import PREPROCESSING_KEYS, Change, changed, values_of
@@ -30,7 +31,6 @@ from yolo_deploy.identification.watching.outputs import Outputs
 from yolo_deploy.spec.spec import Dialect, Spec
 from yolo_deploy.spec.tolerances import FUNCTION_LIMITS
 from yolo_deploy.verify.comparison import Comparison
-from yolo_deploy.identification.detections import DetectionEvidence
 from yolo_deploy.verify.forms import FORMS, FRACTIONS, WANTED, are_fractions, in_network_pixels
 
 ENOUGH_BOXES, FEWEST_ANSWERS = 40, 4
@@ -118,7 +118,9 @@ class _DecodingSearch:
         except InputError:
             return None
         candidates.sort(key=_class_count)
-        for _, group in itertools.groupby(candidates if evidence.sample.photos else [], _class_count):
+        for _, group in itertools.groupby(
+            candidates if evidence.sample.photos else [], _class_count
+        ):
             fed = [changed(each, self.preprocessing) for each in group]
             self.guesses.append(guess := best_decoding(evidence, fed, thorough=thorough))
             if _share_of_boxes(evidence, guess) > SOME and (found := self.confirm(guess)):

@@ -88,7 +88,10 @@ def _detections(result: Any, name: str) -> Found:
         raise InputError(f"{name} must return {RESULT}, not a {type(result).__name__}{count}")
     with InputError.explaining(f"{name} must return {RESULT}", ValueError, TypeError):
         boxes, scores, classes = (np.array(_as_lists(each), float) for each in result)
-    if not boxes.size == 4 * scores.size == 4 * classes.size or boxes.shape[-1:] not in ((4,), (0,)):
+    if not boxes.size == 4 * scores.size == 4 * classes.size or boxes.shape[-1:] not in (
+        (4,),
+        (0,),
+    ):
         shapes = ", ".join(str(list(each.shape)) for each in (boxes, scores, classes))
         raise InputError(f"{name} must return {RESULT}, and their shapes are {shapes}")
     if not all(np.isfinite(each).all() for each in (boxes, scores, classes)):
@@ -141,7 +144,7 @@ def compare(answers: Sequence[Answer], spec: Spec, most: int | None = None) -> C
 
 
 def gives_values(comparison: Comparison) -> bool:
-    """Whether the spec offers each of the function's boxes and scores, under some rules or other."""
+    """Whether the spec offers each of the function's boxes and scores, whatever the rules."""
     # The rules may yet take a box in every class, if the class counts in its score.
     return not comparison.wrong_values(any_class=comparison.photos[0].spec.dialect.score != "conf")
 

@@ -53,7 +53,7 @@ class Outputs:
         return self._busy(spec) if spec.dialect.decoded else self._encoded_crowds(spec)
 
     def _busy(self, spec: Spec) -> Iterator[Floats32]:
-        """A decode function cannot be run backwards, so its crowds are picked from random outputs."""
+        """Crowds that are picked from random outputs, since a decode function has no inverse."""
 
         def distance_from(count: int, output: Floats32) -> float:
             grid = reference.decode(self.function.output(output), spec)
@@ -162,13 +162,18 @@ class Outputs:
             offsets = offsets + np.column_stack([column, row])[:, None]
         elif dialect.centre_origin == "centre" and activations["centre"] in ("none", "tanh"):
             offsets = offsets - 0.5
-        centres = _inverse(offsets * across[dialect.centre_unit] / across["cell"], activations["centre"])
+        centres = _inverse(
+            offsets * across[dialect.centre_unit] / across["cell"], activations["centre"]
+        )
         sizes = sizes * across[dialect.size_unit]
         if dialect.size_sqrt:
             sizes = np.sign(sizes) * np.sqrt(np.abs(sizes))
         sizes = _inverse(sizes, activations["size"])
         values = {
-            **{"x": centres[..., 0], "y": centres[..., 1], "w": sizes[..., 0], "h": sizes[..., 1]},
+            "x": centres[..., 0],
+            "y": centres[..., 1],
+            "w": sizes[..., 0],
+            "h": sizes[..., 1],
             "conf": _inverse(conf, activations["conf"]),
             "classes": _inverse(classes, activations["classes"]),
         }
@@ -194,7 +199,9 @@ def _reach(spec: Spec) -> Floats:
 def _inverse(values: Floats, activation: str) -> Floats:
     """What an activation turns into these values, or into the nearest that it can give."""
     if activation == "sigmoid":
-        values = np.where(values > 1, 1 / np.maximum(values, 1), np.abs(values)).clip(1e-9, 1 - 1e-4)
+        values = np.where(values > 1, 1 / np.maximum(values, 1), np.abs(values)).clip(
+            1e-9, 1 - 1e-4
+        )
         values = np.log(values / (1 - values))
     elif activation == "tanh":
         values = np.arctanh(values.clip(-0.99, 0.99))

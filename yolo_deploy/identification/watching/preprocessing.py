@@ -86,7 +86,7 @@ def input_error(pixels: Pixels, planes: Floats, spec: Spec, *, rounded: bool = F
 
 
 def _with_normalisation(spec: Spec, pixels: Pixels, planes: Floats) -> Spec:
-    """The order of the channels and the mean and std, in the fewest digits, that give the planes."""
+    """The order of the channels, and the roundest mean and std, that give the planes."""
 
     def error(each: Spec) -> float:
         return float(input_error(pixels, planes, each).max())
@@ -102,7 +102,9 @@ def _line_fit(spec: Spec, channels: str, pixels: Pixels, planes: Floats) -> Iter
     """The mean and std of the least-squares line from pixels to planes, if a dialect allows it."""
     spec = changed(spec, {"channels": channels})
     pairs = zip(_channels(pixels, spec.dialect), planes, strict=True)
-    slope, offset = np.transpose([np.polyfit(x.ravel(), y.ravel().astype(float), 1) for x, y in pairs])
+    slope, offset = np.transpose(
+        [np.polyfit(x.ravel(), y.ravel().astype(float), 1) for x, y in pairs]
+    )
     with suppress(InputError), np.errstate(all="ignore"):
         yield changed(spec, normalisation(255.0, -offset / slope / 255, 1 / slope / 255))
 

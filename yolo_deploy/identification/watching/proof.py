@@ -68,7 +68,9 @@ def prove(
     # What differs in a photo is easier to recognise than what differs in a planted output.
     _check_lists([*real, *earlier], rules, len(real))
 
-    planted = [function.ask(_odd_image(images, outputs, rules.spec), x) for x in _fresh(rules, outputs)]
+    planted = [
+        function.ask(_odd_image(images, outputs, rules.spec), x) for x in _fresh(rules, outputs)
+    ]
     _check_inputs(function, planted, rules)
     _check_lists([*planted, *earlier], rules, 0)
 
@@ -84,7 +86,9 @@ def _fresh(rules: Rules, outputs: Outputs) -> list[Floats32]:
     def crowding(raw: Floats32) -> tuple[bool, int]:
         """Whether there is a list at all, and how many boxes NMS takes from it."""
         output, uncapped = function.output(raw), rules._replace(max_det=None)
-        kept, every = (len(x.detect(output).scores) for x in (uncapped, uncapped.with_value("iou", 1)))
+        kept, every = (
+            len(x.detect(output).scores) for x in (uncapped, uncapped.with_value("iou", 1))
+        )
         return kept > 0, every - kept or kept
 
     crowds = sorted(itertools.islice(outputs.crowds(spec), 3 * CROWDS), key=crowding)[-CROWDS:]
@@ -147,7 +151,9 @@ def _check_lists(answers: Sequence[Answer], rules: Rules, photos: int) -> None:
         photo = comparison.photos[number]
         raise DecodingError(
             f"the decoding differs: {describe_values(wrong, comparison)}."
-            + _two_boxes(photo.photo.found, photo.found(photo.theirs), photo.photo.size, spec, places[number]),
+            + _two_boxes(
+                photo.photo.found, photo.found(photo.theirs), photo.photo.size, spec, places[number]
+            ),
             spec,
         )
     lists = [comparison.list_of(each, spec.dialect, rules.conf) for each in comparison.photos]
@@ -155,7 +161,8 @@ def _check_lists(answers: Sequence[Answer], rules: Rules, photos: int) -> None:
         number = next(n for n, each in enumerate(lists) if each.missing or each.extra)
         raise NoDialectError(
             f"the rules for the list differ: {describe_lists(total)}, at conf {rules.conf:.3g} "
-            f"and iou {spec.dialect.iou:.3g}.{_side_by_side(answers[number], rules, places[number])}",
+            f"and iou {spec.dialect.iou:.3g}."
+            + _side_by_side(answers[number], rules, places[number]),
             spec,
         )
 
@@ -187,6 +194,7 @@ def _record(
         box_error=errors[1],
         near_ties=lists.near_ties + lists.missing + lists.extra,
         untested=(),
+        max_det=rules.max_det,
         pixel_error=round(max(float(each.max()) for each in pixels), 2),
         planted_outputs=len(planted),
         planted_boxes=sum(len(each.photo(None).found.scores) for each in planted),
@@ -216,7 +224,8 @@ def _side_by_side(answer: Answer, rules: Rules, place: str | None = None) -> str
 def _two_boxes(theirs: Found, ours: Found, size: Size, spec: Spec, place: str) -> str:
     """Two lines: the box that lies furthest from the other list, and its nearest in that list."""
     if not len(theirs.scores) or not len(ours.scores):
-        return f"\nIn {place}, you have {counted(len(theirs.scores), 'detection')}, and we have {len(ours.scores)}."
+        yours = counted(len(theirs.scores), "detection")
+        return f"\nIn {place}, you have {yours} and we have {len(ours.scores)}."
     distance = np.abs(theirs.boxes[:, None] - ours.boxes).max(axis=-1)
     distance += 0.2 * np.abs(theirs.scores[:, None] - ours.scores)
     distance += 0.05 * (theirs.classes[:, None] != ours.classes)

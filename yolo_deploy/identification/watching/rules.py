@@ -28,9 +28,10 @@ from yolo_deploy.identification.watching.function import (
 from yolo_deploy.identification.watching.outputs import Outputs
 from yolo_deploy.spec import reference
 from yolo_deploy.spec.reference import Found
-from yolo_deploy.spec.spec import Spec
+from yolo_deploy.spec.spec import Dialect, Spec
 from yolo_deploy.verify.comparison import Comparison, DecodedPhoto
 from yolo_deploy.verify.expected import list_rules
+from yolo_deploy.verify.expected_file import has_area
 
 POOL = 40  # outputs to choose from
 MORE_CROWDS = 3
@@ -62,7 +63,7 @@ class Rules(NamedTuple):
         """The list that these rules make of an output."""
         most = self.max_det or self.spec.candidate_count
         found = reference.detect(output, self.spec, self.conf, self.spec.dialect.iou, most)
-        return found.rows((found.boxes[:, 2:] > found.boxes[:, :2]).all(axis=1))
+        return found.rows(has_area(found.boxes))
 
     def differences(self, comparison: Comparison, photo: DecodedPhoto, *, strict: bool) -> int:
         """How many boxes are in only one of a photo's lists. If `strict`, near ties count too."""
@@ -124,7 +125,7 @@ class RuleSearch:
                 self._plant(self._telling(self.pool, rules, rival))
             if len(self.answers) == known:
                 break
-        if rules.spec.dialect.min_box_conf is None and rules.spec.dialect.score != "conf":
+        if _may_have_floor(rules.spec.dialect):
             # A floor just over the threshold shows only in a box whose class value is nearly 1.
             floor = rules.with_value("min_box_conf", rules.conf + COARSE)
             if self._fits(floor):
@@ -134,14 +135,15 @@ class RuleSearch:
     def _rivals(self, rules: Rules) -> Iterator[Rules]:
         """The rules with any one thing changed, and also with the `iou` that then fits best."""
         spec = rules.spec
-        values = list_rules(spec) | {"threshold_on": []}
+        values = list_rules(spec)
+        values.pop("threshold_on", None)
         changes = [{key: value} for key in values for value in values[key]]
         for other in variants(spec, changes):
             if other != spec:
                 yield (rival := rules._replace(spec=other))
                 least_iou = self._compare(spec, rules.max_det).least_iou(other.dialect)
                 yield rival.with_value("iou", least_iou)
-        if spec.dialect.min_box_conf is None and spec.dialect.score != "conf":
+        if _may_have_floor(spec.dialect):
             yield rules.with_value("min_box_conf", 0)
         if not spec.dialect.decoded:
             others = variants(spec, search_space.decoding_changes(spec.dialect))
@@ -203,14 +205,12 @@ class RuleSearch:
             else:
                 best, width = output, narrower
                 narrowing = min(narrowing**1.5, NARROWING)
-        import os
-        if os.environ.get("DBG") and width > high - middle: print("   gave up",key,middle,width)
         return best
 
     # Outputs and answers
 
     def _telling(self, outputs: Iterable[Floats32], one: Rules, other: Rules) -> Floats32 | None:
-        """The first output of which the two make different lists. Much code fails on an empty one."""
+        """The first output of which the two make different lists, neither of them empty."""
         for raw in outputs:
             output = self.function.output(raw)
             lists = one.detect(output), other.detect(output)
@@ -236,6 +236,11 @@ class RuleSearch:
         """The comparison of all the answers, which the rules for the list do not change."""
         decoding = changed(spec, values_of(DEFAULT, LIST_KEYS))
         return self._compared(decoding, most, len(self.answers))
+
+
+def _may_have_floor(dialect: Dialect) -> bool:
+    """Whether the dialect has no `min_box_conf`, and one would differ from the threshold."""
+    return dialect.min_box_conf is None and dialect.score != "conf" and not dialect.decoded
 
 
 def _on_conf_if_possible(rules: Rules) -> Rules:
