@@ -53,8 +53,17 @@ def in_opencv(image, size):
     return cv2.resize(image, size)
 
 
+def in_opencv_area(image, size):
+    import cv2
+
+    shrinks = size[0] <= image.shape[1] and size[1] <= image.shape[0]
+    return cv2.resize(image, size, interpolation=cv2.INTER_AREA if shrinks else cv2.INTER_LINEAR)
+
+
 def in_floats(image, size, method):
-    """Each filter in PyTorch, unrounded."""
+    """Each filter in PyTorch, unrounded. Only OpenCV has the area filter."""
+    if method == "opencv-area":
+        return in_opencv_area(image.astype(np.float64), size)
     how = {
         "pillow": {"mode": "bilinear", "antialias": True},
         "pillow-bicubic": {"mode": "bicubic", "antialias": True},
@@ -70,6 +79,7 @@ LIBRARIES = {
     "pillow": in_pillow,
     "pillow-bicubic": in_bicubic,
     "opencv": in_opencv,
+    "opencv-area": in_opencv_area,
     "darknet": lambda image, size: in_floats(image, size, "darknet"),
 }
 
@@ -79,3 +89,28 @@ def assert_the_librarys(resized, image, size, method):
     expected = LIBRARIES[method](image, tuple(size))
     assert resized.shape == expected.shape
     assert np.abs(resized - expected.astype(float)).max() <= rounding
+
+
+# A size, a size to shrink it to, and the share of values that may be one grey level from OpenCV's
+AREA_CASES = [
+    ((1921, 1080), (448, 448), 0.002),
+    ((640, 480), (448, 336), 0.02),
+    ((101, 77), (32, 31), 0.002),
+    ((449, 448), (448, 448), 0.002),
+    ((2000, 9), (1999, 9), 0.005),
+    ((64, 64), (32, 32), 0),
+    ((96, 96), (32, 32), 0),
+    ((128, 128), (32, 32), 0.04),
+    ((64, 32), (32, 32), 0.3),
+    ((1, 1), (1, 1), 0),
+    ((3, 1), (1, 1), 0),
+    ((20_000, 3), (70, 2), 0.02),
+    ((3, 20_000), (2, 70), 0.02),
+    ((999, 701), (1, 1), 1),
+]
+
+
+def assert_near_opencvs_areas(resized, image, share):
+    errors = np.abs(resized - in_opencv_area(image, resized.shape[1::-1]).astype(int))
+    assert errors.max() <= 1
+    assert errors.mean() <= share

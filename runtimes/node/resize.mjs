@@ -13,6 +13,7 @@ const TAPS = {
   ),
   opencv: (i, source, target, exact = (x) => x) =>
     twoTaps(exact((i + 0.5) * (source / target) - 0.5), source),
+  "opencv-area": boxTaps,
   darknet: (i, source, target) =>
     twoTaps(target > 1 ? (i * (source - 1)) / (target - 1) : 0, source),
 };
@@ -29,6 +30,16 @@ function pillowTaps(reach, curve) {
     const total = weights.reduce((sum, weight) => sum + weight);
     return weights.map((weight, n) => [first + n, weight / total]);
   };
+}
+
+// In these units an input pixel is `target` long, and an output pixel is `source` long.
+function boxTaps(i, source, target) {
+  const [start, end] = [i * source, (i + 1) * source];
+  const taps = [];
+  for (let j = Math.floor(start / target); j * target < end; j++) {
+    taps.push([j, (Math.min((j + 1) * target, end) - Math.max(j * target, start)) / source]);
+  }
+  return taps;
 }
 
 function twoTaps(centre, source) {
@@ -97,8 +108,9 @@ function pass({ data, width, height }, target, taps, { add = (a, b) => a + b, fi
 /** The bytes of `image`, stretched to width x height by a dialect's filter. */
 export function resize(image, width, height, filter = "pillow", floatResize = false) {
   if (!(filter in TAPS)) throw new Error(`the model's resize filter, ${filter}, is unknown`);
-  const arithmetic =
-    floatResize || filter === "darknet" ? inFloats : filter === "opencv" ? inOpenCv : inPillow;
+  if (filter === "opencv-area" && (width > image.width || height > image.height)) filter = "opencv";
+  const floats = floatResize || filter === "darknet" || filter === "opencv-area";
+  const arithmetic = floats ? inFloats : filter === "opencv" ? inOpenCv : inPillow;
   const { taps, first, second } = arithmetic(filter);
   const [lostColumns, lostRows] = [image.width - width, image.height - height];
   if (arithmetic === inPillow && lostRows > Math.max(2 * lostColumns, 0)) {

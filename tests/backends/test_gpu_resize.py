@@ -8,17 +8,24 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tests.frames import LIBRARIES, assert_the_librarys, noise
+from tests.frames import (
+    AREA_CASES,
+    LIBRARIES,
+    assert_near_opencvs_areas,
+    assert_the_librarys,
+    noise,
+)
 from tests.helpers import ROOT
 from tests.standin.kernel import resize_on_cpu
 from yolo_deploy.backends import gpu_resize
 from yolo_deploy.backends.gpu_resize import compile_kernel, kernel_parameters, resize_kernel
-from yolo_deploy.images.preprocess import to_network_input
+from yolo_deploy.images.preprocess import resize_as_on_gpu, to_network_input
 from yolo_deploy.spec.spec import Dialect, Size
 
 pytestmark = pytest.mark.slow
 
 SIZES = st.builds(Size, st.integers(1, 120), st.integers(1, 120))
+EXACT = [method for method in LIBRARIES if method != "opencv-area"]
 PAGE = (ROOT / "docs/gpu.md").read_text("utf-8")
 NAMED = re.findall(r"\d+\.\d", re.search(r"CI compiles the kernel for SM(.*?)\.\s", PAGE, re.S)[1])
 
@@ -32,7 +39,7 @@ def in_kernel(image, frame, dialect):
     return result
 
 
-@pytest.mark.parametrize("method", LIBRARIES)
+@pytest.mark.parametrize("method", EXACT)
 @given(source=SIZES, target=SIZES)
 def test_it_gives_each_librarys_pixels(method, source, target):
     image = noise(*source)
@@ -40,13 +47,26 @@ def test_it_gives_each_librarys_pixels(method, source, target):
     assert_the_librarys(resized, image, target, method)
 
 
-@pytest.mark.parametrize("method", LIBRARIES)
+@pytest.mark.parametrize("method", EXACT)
 @pytest.mark.parametrize("size", [(1920, 1080), (1080, 1920), (896, 896), (500, 375), (4031, 9)])
 def test_it_gives_the_hosts_pixels_on_camera_frames(method, size):
     image, frame, dialect = noise(*size), Size(448, 448), Dialect(name="plain", resize=method)
     resized = in_kernel(image, frame, dialect)
     assert_the_librarys(resized, image, frame, method)
     np.testing.assert_array_equal(resized, to_network_input(image, frame, dialect))
+
+
+@pytest.mark.parametrize(("source", "target", "share"), AREA_CASES)
+def test_its_areas_are_within_one_grey_level_of_opencvs(source, target, share):
+    image, dialect = noise(*source), Dialect(name="plain", resize="opencv-area")
+    assert_near_opencvs_areas(in_kernel(image, Size(*target), dialect), image, share)
+
+
+@pytest.mark.parametrize("source", [(20, 21), (101, 20), (20, 101), (32, 31), (1, 1), (20_000, 2)])
+def test_its_area_filter_is_opencvs_linear_one_if_a_side_grows(source):
+    image, frame = noise(*source), Size(32, 32)
+    resized = in_kernel(image, frame, Dialect(name="plain", resize="opencv-area"))
+    assert_the_librarys(resized, image, frame, "opencv")
 
 
 @pytest.mark.parametrize("method", LIBRARIES)
@@ -64,7 +84,7 @@ def test_its_letterbox_is_the_hosts(method, source, target, align, rounding, pad
     placing = {"letterbox_align": align, "letterbox_rounding": rounding, "pad_value": (9, 99, 255)}
     placing |= {"pad_first": pad_first, "float_resize": floats}
     image, dialect = noise(*source), Dialect(name="box", resize=method, letterbox=True, **placing)
-    expected = to_network_input(image, target, dialect)
+    expected = to_network_input(image, target, dialect, resize_as_on_gpu)
     np.testing.assert_array_equal(in_kernel(image, target, dialect), expected)
 
 

@@ -9,7 +9,15 @@ from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image, ImageOps
 
-from tests.frames import LAYOUTS, LIBRARIES, assert_the_librarys, in_pillow, noise
+from tests.frames import (
+    AREA_CASES,
+    LAYOUTS,
+    LIBRARIES,
+    assert_near_opencvs_areas,
+    assert_the_librarys,
+    in_pillow,
+    noise,
+)
 from yolo_deploy.backends.gpu_frames import read_rgb
 from yolo_deploy.images import preprocess
 from yolo_deploy.images.preprocess import Threads, resample, resize, with_fourth_channel
@@ -36,6 +44,13 @@ def test_the_host_is_exact_and_the_graph_within_one_grey_level(method, source, t
     assert_the_librarys(resize(image, target, method), image, target, method)
     expected = LIBRARIES[method](image, target).astype(float)
     assert np.abs(resample(image, target, method) - expected).max() <= 1
+
+
+@pytest.mark.parametrize(("source", "target", "share"), AREA_CASES)
+def test_areas_are_opencvs_on_the_host_and_near_them_in_the_graph(source, target, share):
+    image, size = noise(*source), Size(*target)
+    assert_the_librarys(resize(image, size, "opencv-area"), image, size, "opencv-area")
+    assert_near_opencvs_areas(resample(image, size, "opencv-area"), image, share)
 
 
 @pytest.mark.parametrize("size", [(1920, 1080), (1080, 1920), (4000, 3000), (7, 3000), (3000, 7)])

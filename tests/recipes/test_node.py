@@ -13,7 +13,7 @@ import yolo_deploy
 from tests.frames import LIBRARIES
 from tests.helpers import DATA, ROOT
 from tests.swatches import scene
-from yolo_deploy.images.preprocess import to_network_input
+from yolo_deploy.images.preprocess import resize_as_on_gpu, to_network_input
 from yolo_deploy.spec.spec import Dialect, Size
 
 RECIPE = ROOT / "runtimes" / "node"
@@ -61,7 +61,7 @@ def test_the_documented_resizes_give_the_runners_pixels(method, floats):
         pixels = rng.integers(0, 256, (height, width, 3), np.uint8)
         image = {"data": pixels.ravel().tolist(), "width": width, "height": height}
         calls.append([image, *target, method, floats])
-        expected.append(to_network_input(pixels, Size(*target), dialect).ravel())
+        expected.append(to_network_input(pixels, Size(*target), dialect, resize_as_on_gpu).ravel())
     actual = node("--input-type=module", "--eval", RESIZE_EACH, given=json.dumps(calls))
     errors = np.abs(np.hstack(actual) - np.hstack(expected))
     if floats or "pillow" not in method or int(PIL.__version__.split(".")[0]) >= 13:

@@ -1,4 +1,4 @@
-"""`--expect` and `identify` on scripts that pad first, resize floats or resize bicubically."""
+"""`--expect` and `identify` on scripts that pad first, resize floats or use a rarer filter."""
 
 import numpy as np
 import pytest
@@ -68,6 +68,8 @@ def check(expected, keys, takes_floats=False):
         FLOATS,
         {"resize": "pillow-bicubic"},
         {"resize": "opencv", **PADDED},
+        {"resize": "opencv-area"},
+        {"resize": "opencv-area", **PADDED, **FLOATS},
         {"resize": "opencv", **FLOATS},
         {"resize": "darknet", **FLOATS},
         {"resize": "pillow-bicubic", **PADDED, **FLOATS},
@@ -99,6 +101,7 @@ def test_a_dialect_without_the_scripts_float_resize_passes(expected):
     [
         ({}, FLOATS, "`float_resize = false` comes much nearer"),
         ({"resize": "pillow-bicubic"}, {}, '`resize = "pillow-bicubic"` comes much nearer'),
+        ({"resize": "opencv-area"}, {}, '`resize = "opencv-area"` comes much nearer'),
         (PADDED, PADDED | {"pad_first": False}, "does not find what"),
     ],
 )

@@ -25,7 +25,7 @@ from yolo_deploy.backends.base import Backend, InputImage, RunOptions, Threshold
 from yolo_deploy.backends.gpu_frames import GpuFrame
 from yolo_deploy.errors import RuntimeFailure
 from yolo_deploy.extras import require
-from yolo_deploy.images.preprocess import to_network_input
+from yolo_deploy.images.preprocess import resize_as_on_gpu, to_network_input
 from yolo_deploy.images.read import Pixels, extent, is_dense, memory_of, size_of
 from yolo_deploy.spec.metadata import Metadata
 from yolo_deploy.spec.spec import Size
@@ -147,7 +147,8 @@ class CudaBackend(Backend):
     def _check_resize(self, slot: Slot, size: Size) -> None:
         """Raise `RuntimeFailure` unless the GPU and the host resize a BGR image alike."""
         image = np.random.default_rng(0).integers(0, 256, (*size[::-1], 3), np.uint8)[..., ::-1]
-        expected = to_network_input(image, self.metadata.input_size, self.metadata.spec.dialect)
+        dialect = self.metadata.spec.dialect
+        expected = to_network_input(image, self.metadata.input_size, dialect, resize_as_on_gpu)
         try:
             slot.upload([image], np.ones((1, 2), np.float32))
             slot.stream.download(slot.inputs.buffer, expected.size)

@@ -18,14 +18,20 @@ from yolo_deploy.backends import driver
 from yolo_deploy.backends.cuda_api import Cuda, Stream
 from yolo_deploy.images.preprocess import canvas_for, goes_down_first, place
 from yolo_deploy.images.read import Pixels
-from yolo_deploy.images.taps import FLOAT_BITS, PILLOW_BITS, Taps, integer_taps
+from yolo_deploy.images.taps import FLOAT_BITS, PILLOW_BITS, Taps, filter_for, integer_taps
 from yolo_deploy.spec.metadata import Metadata
 from yolo_deploy.spec.spec import Dialect, Size
 
 THREADS_PER_BLOCK = 256
 # The kinds of arithmetic, and the one that each filter uses without `float_resize`
 PILLOW, OPENCV, FLOATS = range(3)
-ARITHMETIC = {"pillow": PILLOW, "pillow-bicubic": PILLOW, "opencv": OPENCV, "darknet": FLOATS}
+ARITHMETIC = {
+    "pillow": PILLOW,
+    "pillow-bicubic": PILLOW,
+    "opencv": OPENCV,
+    "opencv-area": FLOATS,
+    "darknet": FLOATS,
+}
 IN_PADDING = -1  # the source index of a tap that lies outside the image; it has every bit set
 PILLOW_HALF = 1 << PILLOW_BITS - 1
 FLOAT_HALF = 1 << 2 * FLOAT_BITS - 1
@@ -66,9 +72,9 @@ def kernel_parameters(
     image: Size, target: Size, dialect: Dialect
 ) -> tuple[Pixels, tuple[int, ...]]:
     """The bytes of the kernel's `taps`, and its arguments from `target_width` on."""
-    method, in_floats = dialect.resize, dialect.float_resize
     canvas = canvas_for(image, target, dialect)
     size, left, top, _, _ = place(image, target, dialect)
+    method, in_floats = filter_for(canvas.size, size, dialect.resize), dialect.float_resize
     across = integer_taps(canvas.size.width, size.width, method, in_floats)
     down = integer_taps(canvas.size.height, size.height, method, in_floats)
     both = _in_image(across, canvas.left, image.width), _in_image(down, canvas.top, image.height)

@@ -8,7 +8,15 @@ from numpy.typing import ArrayLike
 
 from yolo_deploy.graph.builder import GraphBuilder, Value
 from yolo_deploy.images.preprocess import Canvas, canvas_for, goes_down_first, place
-from yolo_deploy.images.taps import BICUBIC_FLOAT_BITS, PILLOW_BITS, Taps, float_taps, integer_taps
+from yolo_deploy.images.taps import (
+    BICUBIC_FLOAT_BITS,
+    PILLOW_BITS,
+    PILLOW_FILTERS,
+    Taps,
+    filter_for,
+    float_taps,
+    integer_taps,
+)
 from yolo_deploy.spec.spec import Dialect, Size
 
 SWAP_AXES = [0, 2, 1, 3]
@@ -45,7 +53,7 @@ def _resize(op: GraphBuilder, pixels: Value, source: Size, target: Size, dialect
 
     The result is in whole grey levels, and equals what `to_network_input` gives with `resample`.
     """
-    method, in_floats = dialect.resize, dialect.float_resize
+    method, in_floats = filter_for(source, target, dialect.resize), dialect.float_resize
     bicubic = method == "pillow-bicubic"
 
     def stretch(pixels: Value, old: int, new: int, is_last: bool) -> Value:
@@ -54,7 +62,7 @@ def _resize(op: GraphBuilder, pixels: Value, source: Size, target: Size, dialect
             summed = _exact_bicubic(op, pixels, old, new)
         else:
             summed = _filter(op, pixels, float_taps(old, new, method))
-        if not is_last and (in_floats or method in ("opencv", "darknet")):
+        if not is_last and (in_floats or method not in PILLOW_FILTERS):
             return summed
         return op.Clip(_round(op, summed), 0.0, 255.0) if bicubic else _round(op, summed)
 

@@ -34,7 +34,7 @@ from yolo_deploy.images.read import (
     pixels_of,
     size_of,
 )
-from yolo_deploy.images.taps import PILLOW_FILTERS, float_taps
+from yolo_deploy.images.taps import OPENCV_FILTERS, PILLOW_FILTERS, filter_for, float_taps
 from yolo_deploy.spec.spec import Dialect, Filter, Size
 
 # A smaller strip is not worth waking a thread for, and a larger one falls out of the CPU's cache.
@@ -75,14 +75,14 @@ def project_pixels(image: Pixels, input_size: Size, dialect: Dialect) -> NDArray
     """The RGB grey levels `[H, W, 3]` that the dialect's own project gives to its normalisation.
 
     They are unrounded where the project resizes floats, and else those of `to_network_input`.
-    If OpenCV is not installed, its filter comes from `resample`.
+    If OpenCV is not installed, its filters come from `resample`.
     """
     method = dialect.resize
     if dialect.float_resize or method == "darknet":
         return _framed(
             image, input_size, dialect, lambda x, size: _in_floats(pixels_of(x), size, method)
         )
-    lacks_library = method == "opencv" and importlib.util.find_spec("cv2") is None
+    lacks_library = method in OPENCV_FILTERS and importlib.util.find_spec("cv2") is None
     pixels = to_network_input(image, input_size, dialect, resample if lacks_library else resize)
     return pixels.astype(np.float32)
 
@@ -213,6 +213,7 @@ def resize(
     With `fast`, Pillow's bilinear filter comes from a SIMD library, and is within one grey level.
     """
     threads = threads or ONE_THREAD
+    method = filter_for(size_of(image), size, method)
     fast = fast and method == "pillow"
 
     def stretch(strip: Strip) -> Pixels:
@@ -223,9 +224,10 @@ def resize(
             if fast or _strip_count(strip, threads) > 1 or is_sliver(size_of(strip), size):
                 return _two_passes(strip, size, method, down_first, fast, threads)
             return _pillow(strip, size, method)
-        if method == "opencv":
+        if method in OPENCV_FILTERS:
             cv2 = require("cv2")
-            return np.asarray(cv2.resize(np.asarray(strip), size, interpolation=cv2.INTER_LINEAR))
+            how = cv2.INTER_LINEAR if method == "opencv" else cv2.INTER_AREA
+            return np.asarray(cv2.resize(np.asarray(strip), size, interpolation=how))
         return resample(np.asarray(strip), size, method)
 
     if not isinstance(image, Turned):
@@ -454,6 +456,12 @@ def resample(image: Pixels, size: Size, method: Filter) -> Pixels:
     return _rounded(_weighted_sums(image, size, method, round_between=method == "pillow"))
 
 
+def resize_as_on_gpu(image: Pixels, size: Size, method: Filter) -> Pixels:
+    """The pixels of the GPU's kernel. Only its averages of areas are not exactly the library's."""
+    averages = filter_for(size_of(image), size, method) == "opencv-area"
+    return resample(image, size, method) if averages else resize(image, size, method)
+
+
 def _in_floats(image: Pixels, size: Size, method: Filter) -> NDArray[np.float32]:
     """Resize with no rounding to grey levels."""
     if goes_down_first(size_of(image), size, method, in_floats=True):
@@ -466,6 +474,7 @@ def _weighted_sums(
     image: Pixels, size: Size, method: Filter, round_between: bool = False
 ) -> NDArray[np.float32]:
     """Resize across, and then down."""
+    method = filter_for(size_of(image), size, method)
     across = float_taps(image.shape[1], size.width, method)
     down = float_taps(image.shape[0], size.height, method)
     channels = math.prod(image.shape[2:])

@@ -1,5 +1,6 @@
 """The resize filters as tables of weights, along one axis. docs/formats.md gives their rules."""
 
+import math
 from functools import lru_cache
 from typing import Any, NamedTuple
 
@@ -7,9 +8,10 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
-from yolo_deploy.spec.spec import Filter
+from yolo_deploy.spec.spec import Filter, Size
 
 PILLOW_FILTERS = {"pillow": Image.Resampling.BILINEAR, "pillow-bicubic": Image.Resampling.BICUBIC}
+OPENCV_FILTERS = ("opencv", "opencv-area")
 
 # The bits after the point in the libraries' weights
 PILLOW_BITS, OPENCV_BITS = 22, 11
@@ -25,9 +27,18 @@ class Taps(NamedTuple):
     weight: NDArray[Any]
 
 
+def filter_for(source: Size, target: Size, method: Filter) -> Filter:
+    """The filter that resizes between these sizes: "opencv-area" is "opencv" if a side grows.
+
+    OpenCV, too, averages areas only if neither side grows.
+    """
+    grows = target.width > source.width or target.height > source.height
+    return "opencv" if method == "opencv-area" and grows else method
+
+
 def integer_taps(source: int, target: int, method: Filter, in_floats: bool = False) -> Taps:
     """The filter with its library's whole-number weights, or with `float_taps` scaled up."""
-    if in_floats or method == "darknet":
+    if in_floats or method in ("darknet", "opencv-area"):
         index, weight = float_taps(source, target, method)
         weight = weight * 2**FLOAT_BITS
     elif method == "opencv":
@@ -51,6 +62,8 @@ def float_taps(source: int, target: int, method: Filter) -> Taps:
 
 def _unrounded(source: int, target: int, method: Filter, dtype: type = np.float64) -> Taps:
     """The weights in doubles, from centres of this type. Pillow widens a filter as it shrinks."""
+    if method == "opencv-area":
+        return _box(source, target)
     scale = source / target
     widening = max(scale, 1.0) if method in PILLOW_FILTERS else 1.0
     curve, reach = (_cubic, 2) if method == "pillow-bicubic" else (_triangle, 1)
@@ -65,6 +78,15 @@ def _unrounded(source: int, target: int, method: Filter, dtype: type = np.float6
     if method in PILLOW_FILTERS:  # the others repeat the pixels at the edge
         weight *= (index >= 0) & (index < source)
     return Taps(index.clip(0, source - 1), weight / weight.sum(0))
+
+
+def _box(source: int, target: int) -> Taps:
+    """Each input weighs as much as it covers of the output pixel."""
+    # In these units an input pixel is `target` long, and an output pixel is `source` long.
+    start = np.arange(target) * source
+    index = start // target + np.arange(math.ceil(source / target) + 1)[:, None]
+    covered = np.minimum((index + 1) * target, start + source) - np.maximum(index * target, start)
+    return Taps(index.clip(0, source - 1), covered.clip(0) / source)
 
 
 def _triangle(distance: NDArray[np.float64]) -> NDArray[np.float64]:

@@ -19,7 +19,7 @@ VOC_NAMES = (
 
 BOX_FIELDS = ("x", "y", "w", "h", "conf")
 
-Filter = Literal["pillow", "opencv", "darknet", "pillow-bicubic"]
+Filter = Literal["pillow", "opencv", "darknet", "pillow-bicubic", "opencv-area"]
 Groups = tuple[tuple[str, ...], ...]
 
 
