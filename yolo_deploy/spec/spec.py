@@ -27,8 +27,8 @@ DECODING_KEYS = (
     "one_per_cell",
 )  # fmt: skip
 
-Filter = Literal["pillow", "opencv", "darknet", "pillow-bicubic"]
 Layout = Literal["boxes-first", "classes-first", "blocks", "decoded"]
+Filter = Literal["pillow", "opencv", "darknet", "pillow-bicubic", "opencv-area"]
 Groups = tuple[tuple[str, ...], ...]
 
 

@@ -17,6 +17,7 @@ from msgspec import structs
 from yolo_deploy.errors import InputError, counted, option
 from yolo_deploy.images.preprocess import project_pixels, resample, resize, to_network_input
 from yolo_deploy.images.read import read_picture
+from yolo_deploy.images.taps import OPENCV_FILTERS
 from yolo_deploy.spec.dialects import choices
 from yolo_deploy.spec.metadata import Expected, Metadata
 from yolo_deploy.spec.reference import Floats
@@ -330,7 +331,8 @@ def _rerun(network: Baseline, decoded: DecodedPhoto, dialect: Dialect) -> Decode
     if network.takes_floats and dialect.float_resize:
         frame = project_pixels(pixels, size, dialect)
     else:  # OpenCV need not be installed for a model that does not use it
-        foreign = dialect.resize == "opencv" and (own.resize != "opencv" or own.float_resize)
+        has_opencv = own.resize in OPENCV_FILTERS and not own.float_resize
+        foreign = dialect.resize in OPENCV_FILTERS and not has_opencv
         frame = to_network_input(pixels, size, dialect, resample if foreign else resize)
     if dialect.channels != own.channels:
         frame = np.ascontiguousarray(frame[..., ::-1])

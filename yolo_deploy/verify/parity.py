@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from yolo_deploy.errors import InputError, counted, option
-from yolo_deploy.images.preprocess import to_network_input
+from yolo_deploy.images.preprocess import resize_as_on_gpu, to_network_input
 from yolo_deploy.images.read import ImageLike, Pixels, read_picture
 from yolo_deploy.images.textures import extreme_images, textured
 from yolo_deploy.runner.runner import Runner
@@ -200,6 +200,11 @@ class _Check:
         if metadata.source_size or picture.size == metadata.input_size:
             return exact, exact
         frame = np.asarray(self.runner.prepare(picture).pixels)  # a GPU takes it at its own size
+        dialect = metadata.spec.dialect
+        if dialect.resize == "opencv-area" and frame.shape != exact.frame.shape:
+            in_kernel = to_network_input(frame, metadata.input_size, dialect, resize_as_on_gpu)
+            self._hold_to_one_grey_level("the GPU's resize", in_kernel, exact.frame)
+            return self.prepare(in_kernel)._replace(frame=frame), exact
         if self.runner.device != "cpu" or not metadata.uses_fast_resize:
             return exact._replace(frame=frame), exact
         self._hold_to_one_grey_level("the fast resize", frame, exact.frame)
