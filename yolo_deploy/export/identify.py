@@ -185,7 +185,8 @@ def from_detections(
     _require_grid(network, options, names, expected.least_classes)
     found = identify_from_detections(network, expected, names, on_step)
     notes = guessed_names(network, options, expected, found.spec)
-    return Search(found, notes, network.no_grid_advice() if found.failure else "")
+    advice = (expected.xywh_hint or network.no_grid_advice()) if found.failure else ""
+    return Search(found, notes, advice)
 
 
 def from_labels(

@@ -13,7 +13,7 @@ from yolo_deploy.errors import InputError
 from yolo_deploy.spec.kinds import Precision
 from yolo_deploy.spec.spec import Size, Spec
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 KEY = "yolo_deploy"
 DEFAULT_MAX_BATCH = 8
 DEFAULT_MAX_DET = 100

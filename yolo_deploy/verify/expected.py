@@ -15,12 +15,18 @@ import numpy as np
 from msgspec import structs
 
 from yolo_deploy.errors import InputError, counted, option
-from yolo_deploy.images.preprocess import project_pixels, resample, resize, to_network_input
+from yolo_deploy.images.preprocess import (
+    from_network_input,
+    project_pixels,
+    resample,
+    resize,
+    to_network_input,
+)
 from yolo_deploy.images.read import read_picture
 from yolo_deploy.images.taps import OPENCV_FILTERS
 from yolo_deploy.spec.dialects import choices
 from yolo_deploy.spec.metadata import Expected, Metadata
-from yolo_deploy.spec.reference import Floats
+from yolo_deploy.spec.reference import Floats, Found
 from yolo_deploy.spec.spec import DECODING_KEYS, Dialect, Size, Spec
 from yolo_deploy.spec.tolerances import (
     CLEARLY_CLOSER,
@@ -31,6 +37,8 @@ from yolo_deploy.spec.tolerances import (
 )
 from yolo_deploy.verify.baseline import Baseline
 from yolo_deploy.verify.comparison import Comparison, DecodedPhoto, ExpectedFile, Photo, differences
+from yolo_deploy.verify.expected_file import photo_of
+from yolo_deploy.verify.forms import FORMS, WANTED, in_network_pixels
 from yolo_deploy.verify.matching import ListCounts
 
 EXACT_ENOUGH = ("fp32", "fp16")  # the noise of a lower precision would hide a wrong dialect
@@ -62,6 +70,39 @@ def check_expected(network: Baseline, metadata: Metadata, expected: ExpectedFile
             f"own noise would hide a wrong dialect. Add {option('against')} with the checkpoint or "
             "the FP32 file."
         )
+    try:
+        return _check(network, metadata, expected)
+    except InputError as error:
+        if form := _other_form(network, metadata, expected):
+            raise InputError(f"in {expected.path}, {form}. It must hold {WANTED}.") from error
+        raise
+
+
+def _other_form(network: Baseline, metadata: Metadata, expected: ExpectedFile) -> str | None:
+    """The form that the detections are in by mistake, if the network gives them when read so."""
+    spec = metadata.spec
+    photos = [each for each in expected.photos if len(each.as_given.scores)][:MOST_PHOTOS]
+
+    def from_network_pixels(photo: Photo) -> Found:
+        fractions = (photo.as_given.boxes / np.tile(spec.size, 2)).clip(0, 1)
+        boxes = from_network_input(fractions, photo.size, spec.size, spec.dialect)
+        return photo.as_given._replace(boxes=boxes).in_pixels(photo.size)
+
+    def fits(lists: Sequence[Found]) -> bool:
+        read = [photo_of(x.path, x.size, *found) for x, found in zip(photos, lists, strict=True)]
+        others = ExpectedFile(expected.path, read, {})
+        if others.least_classes > len(spec.names) or not any(len(x.found.scores) for x in read):
+            return False
+        return not Comparison([_decode(network, metadata, each) for each in read]).wrong_values()
+
+    if fits([photo.as_given for photo in photos]):
+        return None
+    readings = {form: [read(photo.as_given) for photo in photos] for form, read in FORMS.items()}
+    readings[in_network_pixels(spec.size)] = [from_network_pixels(photo) for photo in photos]
+    return next((form for form, lists in readings.items() if fits(lists)), None)
+
+
+def _check(network: Baseline, metadata: Metadata, expected: ExpectedFile) -> Expected:
     spec = metadata.own_spec
     _check_classes(expected, spec.names)
     require_boxes(expected)
@@ -116,7 +157,7 @@ def require_boxes(expected: ExpectedFile) -> None:
         raise InputError(
             f"{expected.path} holds {counted(count, 'detection')}, which many dialects could give. "
             f"Write it again with at least {FEWEST_EXPECTED_BOXES}: use more photos, or a lower "
-            "conf threshold such as 0.05."
+            f"conf threshold such as 0.05.{expected.xywh_hint}"
         )
 
 

@@ -18,6 +18,7 @@ from yolo_deploy.spec.metadata import DEFAULT_MAX_DET
 from yolo_deploy.spec.options import Expect, as_builtin, check_expect
 from yolo_deploy.spec.reference import Floats, Found
 from yolo_deploy.spec.spec import Size
+from yolo_deploy.verify.forms import FRACTIONS, WANTED, are_fractions
 
 LIST_NAME = Path("the `expect` list")  # stands for a file's path, in messages and in the record
 
@@ -30,6 +31,7 @@ class Photo(NamedTuple):
     found: Found  # as fractions of the photo, clipped
     rounding: float  # what rounding to whole pixels may have moved a box by, as a fraction
     truncated: bool  # whether the list is so long that it may have been cut short
+    as_given: Found  # before clipping and scaling, in case they are in another form
 
 
 class ExpectedFile(NamedTuple):
@@ -43,6 +45,19 @@ class ExpectedFile(NamedTuple):
     def least_classes(self) -> int:
         """How many classes a network needs for these class ids."""
         return 1 + max(int(photo.found.classes.max(initial=0)) for photo in self.photos)
+
+    @property
+    def boxes_as_given(self) -> Floats:
+        """`[n, 4]`: all the boxes, as the file has them."""
+        return np.concatenate([np.empty((0, 4)), *(each.as_given.boxes for each in self.photos)])
+
+    @property
+    def xywh_hint(self) -> str:
+        """A sentence for an error, if the boxes look like a point and a size."""
+        boxes = self.boxes_as_given
+        if not len(boxes) or has_area(boxes).mean() > 0.8 or (boxes[:, 2:] <= 0).any():
+            return ""
+        return f" Many of its boxes end before they begin, as xywh would. It must hold {WANTED}."
 
 
 class _Line(Struct):
@@ -80,14 +95,15 @@ def read_expected(source: Expect, max_det: int = DEFAULT_MAX_DET) -> ExpectedFil
             ) from error
         except InputError as error:
             raise InputError(f"{path}, {place}: {error}") from error
+    expected = ExpectedFile(path, photos, names)
+    if len(expected.boxes_as_given) and are_fractions(expected.boxes_as_given):
+        raise InputError(f"in {path}, {FRACTIONS}. It must hold {WANTED}.")
     if not any(len(photo.found.scores) for photo in photos):
         raise InputError(
-            f"{path} holds no detection, so it shows nothing. "
-            "Write it again with a lower conf threshold, or with other photos."
+            f"{path} holds no detection, so it shows nothing. Write it again with a lower conf "
+            f"threshold, or with other photos.{expected.xywh_hint}"
         )
-    if all((photo.found.boxes * np.tile(photo.size, 2) <= 1).all() for photo in photos):
-        raise InputError(f"the boxes in {path} are fractions of the image; `xyxy` is in pixels")
-    return ExpectedFile(path, photos, names)
+    return expected
 
 
 def photo_of(
@@ -112,9 +128,12 @@ def photo_of(
     if not (np.isfinite(pixels).all() and np.isfinite(scores).all()):
         raise InputError("`xyxy` and `confidence` must be finite numbers")
     boxes = (pixels / np.tile(size, 2)).clip(0, 1)
-    found = Found(boxes, scores, classes.astype(int)).rows(has_area(boxes))
+    as_given = Found(pixels, scores, classes.astype(int))
+    found = as_given._replace(boxes=boxes).rows(has_area(boxes))
     whole = bool((pixels == pixels.round()).all())
-    return Photo(path, size, found, 1 / min(size) if whole else 0.0, len(scores) >= max_det)
+    return Photo(
+        path, size, found, 1 / min(size) if whole else 0.0, len(scores) >= max_det, as_given
+    )
 
 
 def _lines(source: Expect) -> tuple[Path, dict[str, Callable[[], _Line]]]:

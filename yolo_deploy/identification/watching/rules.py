@@ -107,7 +107,8 @@ class RuleSearch:
                 rules = unlimited
             if self._survives_rivals(rules):
                 floor = [] if spec.dialect.min_box_conf is None else ["min_box_conf"]
-                for key in ("conf", "iou", *floor):
+                # Until one threshold is exact, it can take the blame for another.
+                for key in 2 * ["conf", "iou", *floor]:
                     rules = self._with_exact_threshold(rules, key)
                 if self._survives_rivals(rules):
                     break
