@@ -10,7 +10,7 @@ import * as ort from "onnxruntime-web";
 import sharp from "sharp";
 import { frame } from "./resize.mjs";
 
-const NEWEST_FORMAT = 2;
+const NEWEST_FORMAT = 3;
 const METADATA_PROPS = 14; // the field's number in ONNX's ModelProto
 
 // The length-delimited fields of a protobuf message, as [number, bytes].

@@ -70,7 +70,7 @@ def test_other_files_of_format_2_open_whole(cli):
     ("edit", "message"),
     [
         (None, "not written by yolo-deploy"),
-        (lambda record: {"format_version": 3, "spec": "new"}, "format version 3.*Upgrade"),
+        (lambda record: {"format_version": 4, "spec": "new"}, "format version 4.*Upgrade"),
         (lambda record: record | {"spec": record["spec"] | {"anchors": []}}, "anchors.*upgrade"),
         (lambda record: record | {"spec": 3}, "metadata.*damaged"),
     ],

@@ -31,7 +31,8 @@ def from_detect(detect: Detect, images: "Images", path: StrPath, **options: Any)
     """Export the network that your function runs, so that `predict` gives the function's list.
 
     The function is called some 60 times, mostly on generated images and with planted outputs in
-    place of its network's. Its network is left as it was. Nothing is written unless all checks pass.
+    place of its network's. The network is left as it was. Nothing is written unless the checks
+    pass.
 
     Args:
         detect: Takes an image's path as a string. Returns boxes (x1, y1, x2, y2 in the photo's

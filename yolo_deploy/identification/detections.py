@@ -276,7 +276,7 @@ def _stage_reached(wrong: Counter[str], count: int) -> str:
 
 # The rules for the list
 
-FEW_DIFFERENCES, RULES_TO_REFIT = 12, 8
+FEW_DIFFERENCES, RULES_TO_REFIT = 8, 4
 HIGHER_IOUS = np.arange(512) / 4000
 # Tenths and then twentieths, each from the middle outwards.
 ROUND_VALUES = [
@@ -314,22 +314,24 @@ def closest_list_rules(comparison: Comparison, spec: Spec, **only: Sequence[Any]
         return differences(comparison.lists(rule.dialect, give_up_at=FEW_DIFFERENCES))
 
     nearest = sorted(tried, key=count)[:RULES_TO_REFIT]
-    return min((_with_higher_iou(comparison, rule) for rule in nearest), key=count)
+    return min((each for rule in nearest for each in _higher_ious(comparison, rule)), key=count)
 
 
-def _with_higher_iou(comparison: Comparison, spec: Spec) -> Spec:
-    """The spec with the least `iou` at which no more boxes are missing than extra.
+def _higher_ious(comparison: Comparison, spec: Spec) -> Iterator[Spec]:
+    """The spec, and the same with each `iou` that its lists may call for.
 
     A box may survive NMS and then be dropped, as under `one_per_cell`. The user's boxes may overlap
     such a box more than they overlap each other, so they can understate the threshold.
     """
-    specs = list(variants(spec, product(iou=(spec.dialect.iou + HIGHER_IOUS).clip(0, 1).tolist())))
+    higher = (spec.dialect.iou + HIGHER_IOUS).clip(0, 1)
 
-    def complete(each: Spec) -> bool:
-        lists = comparison.lists(each.dialect, give_up_at=FEW_DIFFERENCES)
-        return lists.missing <= lists.extra
+    def lacks_none(iou: float) -> bool:
+        return not comparison.lists(structs.replace(spec.dialect, iou=iou)).missing
 
-    return specs[min(bisect.bisect_left(specs, True, key=complete), len(specs) - 1)]
+    least = bisect.bisect_left(higher[:-1].tolist(), True, key=lacks_none)
+    return variants(
+        spec, product(iou=[*higher[[0, least]].tolist(), *np.unique(higher.round(2)).tolist()])
+    )
 
 
 def _unusualness(rule: Spec) -> tuple[int, float, int]:

@@ -11,26 +11,27 @@ from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
-from msgspec import structs
 
 from yolo_deploy.files import scratch_folder
 from yolo_deploy.identification.search import OnStep
-from yolo_deploy.identification.search_space import describe_change
+from yolo_deploy.identification.search_space import changed, describe_change
 from yolo_deploy.identification.watching.decoding import (
     answers_to,
     find_decoding,
     require_photo_pixels,
 )
 from yolo_deploy.identification.watching.function import (
+    Answer,
     DecodingError,
     DetectFunction,
     ImageWriter,
     NoDialectError,
+    RulesError,
 )
 from yolo_deploy.identification.watching.outputs import Outputs
 from yolo_deploy.identification.watching.preprocessing import solve_preprocessing
-from yolo_deploy.identification.watching.proof import Proof, prove
-from yolo_deploy.identification.watching.rules import RuleSearch
+from yolo_deploy.identification.watching.proof import Proof, Prover
+from yolo_deploy.identification.watching.rules import Rules, RuleSearch
 from yolo_deploy.spec.spec import Size, Spec
 
 __all__ = ["DecodingError", "DetectFunction", "ImageWriter", "NoDialectError", "Proof", "watch"]
@@ -70,16 +71,27 @@ def watch(
         found = search.find()
 
         on_step("Comparing on your photos, and on new planted outputs")
-        rules = found._replace(spec=given) if given else found
+        prover = Prover(outputs, photos, images)
+        if given:
+            return _prove_given(prover, given, found, search.answers)
         try:
-            return prove(function, rules, photos, images, outputs, search.answers)
-        except NoDialectError as error:
-            if not given:
+            return prover.prove(found, search.answers)
+        except RulesError:
+            if not search.fits(found):
                 raise
-            named = structs.replace(found.spec.dialect, name=given.dialect.name)
-            change = describe_change(given, structs.replace(found.spec, dialect=named))
-            hint = f"\nThe dialect that comes closest to your function has {change}."
-            raise type(error)(f"{error}{hint if change else ''}", found.spec) from None
+        # The proof has shown a rule that the search missed. It is then made again, on new outputs.
+        search.answers += [*prover.real, *prover.planted]
+        return prover.prove(search.find(), search.answers)
+
+
+def _prove_given(prover: Prover, given: Spec, found: Rules, earlier: Sequence[Answer]) -> Proof:
+    """Prove a spec at the function's own thresholds. A failure names the keys that differ."""
+    try:
+        return prover.prove(found._replace(spec=given), earlier)
+    except NoDialectError as error:
+        change = describe_change(given, changed(found.spec, {"name": given.dialect.name}))
+        hint = f"\nThe dialect that comes closest to your function has {change}." if change else ""
+        raise type(error)(f"{error}{hint}", found.spec) from None
 
 
 def _blank(images: ImageWriter, size: Size, times: int) -> Path:

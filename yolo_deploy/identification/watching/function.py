@@ -34,6 +34,10 @@ class DecodingError(NoDialectError):
     """No decoding gives the function's boxes, so perhaps another layer gives the raw grid."""
 
 
+class RulesError(NoDialectError):
+    """The decoding gives the function's boxes, but no rules keep the same ones."""
+
+
 class Decoder(Protocol):
     """The user's own `decode` function, which takes the place of a dialect's decoding."""
 
@@ -60,7 +64,7 @@ class DetectFunction(NamedTuple):
         planes, raw, result = self.call(image, planted)
         size, _ = read_header(image)
         found = self.read(_detections(result, self.name))
-        return Answer(image, size, planes, raw, self.output(raw), found)
+        return Answer(image, size, planes, raw, self.output(raw), found, planted is not None)
 
     def output(self, raw: Floats32) -> Floats32:
         """What a spec decodes: the network's flat output, or what the decoder makes of it."""
@@ -76,6 +80,7 @@ class Answer(NamedTuple):
     raw: Floats32  # what the network gave, or what was planted in its place
     output: Floats32  # the same, after any decoder
     found: Found  # as the function returned them, which should be in pixels
+    is_planted: bool
 
     def photo(self, most: int | None) -> Photo:
         """The detections for a comparison. A list of `most` boxes may have been cut short."""

@@ -18,7 +18,7 @@ from yolo_deploy.spec.spec import Spec
 # Most of an output's values, and its spikes. Between them they make boxes under any activation.
 LEVELS = [(0.35, 0.95), (-1.0, 5.0), (0.6, 1.0), (0.5, 6.0), (0.2, 0.9), (-2.0, 7.0), (2.0, 8.0)]
 SPIKES = 0.15  # their share of the values
-CROWDS = (14, 24, 8, 3, 18, 2)  # cells that hold boxes. Much NMS code is slow on long lists.
+CROWDS = (14, 3, 24, 8, 2, 18)  # cells that hold boxes. Much NMS code is slow on long lists.
 MOST_SEPARATE = 120  # more boxes than an export keeps by default
 TRIES, USUAL_CONF = 8, 0.2  # for picking a crowd from random outputs
 FAINT = 2e-4  # the conf of a box that no threshold lets by
@@ -76,6 +76,12 @@ class Outputs:
         rng, cells, reach = self.rng, spec.cells, _reach(spec)
         difference = 10 ** rng.uniform(-2.5, 0, (cells, 1, 1))
         shared, own = rng.random((cells, 1, 4)), rng.random((cells, spec.dialect.boxes, 4))
+        # Some neighbours have nearly the same box too, at the border between them.
+        (left,) = np.nonzero(
+            (np.arange(cells - 1) % spec.columns % 2 == 0) & (rng.random(cells - 1) < 0.5)
+        )
+        shared[left + 1] = shared[left]
+        shared[left, :, 0], shared[left + 1, :, 0] = 0.99, 0.01
         offsets, sizes = np.split(shared * (1 - difference) + own * difference, 2, axis=-1)
         largest = np.minimum(max(spec.columns, spec.rows) ** -rng.uniform(0.05, 1), reach)
         sizes = (0.35 + 0.65 * sizes) * largest

@@ -20,6 +20,7 @@ from yolo_deploy.identification.watching.function import (
     Floats32,
     ImageWriter,
     NoDialectError,
+    RulesError,
     compare,
 )
 from yolo_deploy.identification.watching.outputs import Outputs
@@ -32,8 +33,9 @@ from yolo_deploy.spec.metadata import Expected
 from yolo_deploy.spec.reference import Found
 from yolo_deploy.spec.spec import Size, Spec
 from yolo_deploy.spec.tolerances import FUNCTION_GREY_LEVELS, FUNCTION_NETWORK
-from yolo_deploy.verify.comparison import Comparison, DecodedPhoto, differences
+from yolo_deploy.verify.comparison import Comparison, DecodedPhoto
 from yolo_deploy.verify.expected import describe_lists, describe_values
+from yolo_deploy.verify.expected_file import has_area
 from yolo_deploy.verify.matching import ListCounts
 
 CROWDS, MOST_SEPARATE = 8, 4
@@ -45,38 +47,39 @@ class Proof(NamedTuple):
 
     rules: Rules
     record: Expected
-    photos: Sequence[Path]
     planted: list[Floats32]  # outputs of which the rules make the function's lists
     longest_list: int  # in the photos
 
 
-def prove(
-    function: DetectFunction,
-    rules: Rules,
-    photos: Sequence[Path],
-    images: ImageWriter,
-    outputs: Outputs,
-    earlier: Sequence[Answer],
-) -> Proof:
-    """Hold the rules to the function. `earlier` holds the answers that the search was given.
+class Prover:
+    """Holds rules to the function. It keeps the answers, from which a failed search can learn."""
 
-    Raises `NoDialectError`, which names the first stage that differs.
-    """
-    real = [function.ask(photo) for photo in photos]
-    _check_inputs(function, real, rules)
-    _check_network(function, real[0])
-    # What differs in a photo is easier to recognise than what differs in a planted output.
-    _check_lists([*real, *earlier], rules, len(real))
+    def __init__(self, outputs: Outputs, photos: Sequence[Path], images: ImageWriter) -> None:
+        self.function, self.outputs, self.images = outputs.function, outputs, images
+        self.real = [self.function.ask(photo) for photo in photos]
+        self.planted: list[Answer] = []
 
-    planted = [
-        function.ask(_odd_image(images, outputs, rules.spec), x) for x in _fresh(rules, outputs)
-    ]
-    _check_inputs(function, planted, rules)
-    _check_lists([*planted, *earlier], rules, 0)
+    def prove(self, rules: Rules, earlier: Sequence[Answer]) -> Proof:
+        """Compare on the photos, on the search's `earlier` answers, and on new planted outputs.
 
-    record = _record(function, real, planted, rules)
-    longest = max(len(each.found.scores) for each in real)
-    return Proof(rules, record, photos, [each.output for each in planted], longest)
+        Raises `NoDialectError`, which names the first stage that differs.
+        """
+        function, real = self.function, self.real
+        _check_inputs(function, real, rules)
+        _check_network(function, real[0])
+        # What differs in a photo is easier to recognise than what differs in a planted output.
+        _check_lists([*real, *earlier], rules)
+
+        self.planted = [
+            function.ask(_odd_image(self.images, self.outputs, rules.spec), output)
+            for output in _fresh(rules, self.outputs)
+        ]
+        _check_inputs(function, self.planted, rules)
+        _check_lists([*self.planted, *earlier], rules)
+
+        record = _record(function, real, self.planted, rules)
+        longest = max(len(each.found.scores) for each in real)
+        return Proof(rules, record, [each.output for each in self.planted], longest)
 
 
 def _fresh(rules: Rules, outputs: Outputs) -> list[Floats32]:
@@ -121,9 +124,9 @@ def _check_inputs(function: DetectFunction, answers: Sequence[Answer], rules: Ru
             )
         ours = answer._replace(output=_our_output(function, answer, rules.spec))
         raise NoDialectError(
-            f"the preprocessing differs: in {_where(answer)}, the network's input is up to "
+            f"the preprocessing differs: in {answer.image.name} ({answer.size}), the network's input is up to "
             f"{errors.max():.0f} grey levels from ours, and {errors.mean():.1f} on average. "
-            f"{hint}{_side_by_side(ours, rules)}",
+            f"{hint}{'' if answer.is_planted else _side_by_side(ours, rules)}",
             rules.spec,
         )
 
@@ -138,31 +141,23 @@ def _check_network(function: DetectFunction, answer: Answer) -> None:
         )
 
 
-def _check_lists(answers: Sequence[Answer], rules: Rules, photos: int) -> None:
-    """Compare the values, and then the lists. The first of the answers are `photos` real ones."""
+def _check_lists(answers: Sequence[Answer], rules: Rules) -> None:
+    """Compare the boxes and scores, and then which of them are kept."""
     spec = rules.spec
     comparison = compare(answers, spec, rules.max_det)
-    places = [
-        answer.image.name if number < photos else "a planted output"
-        for number, answer in enumerate(answers)
-    ]
     if wrong := comparison.wrong_values():
         number = comparison.first_wrong_photo()
-        photo = comparison.photos[number]
+        decoded = comparison.photos[number]
+        example = _two_boxes(answers[number], decoded.found(decoded.theirs))
         raise DecodingError(
-            f"the decoding differs: {describe_values(wrong, comparison)}."
-            + _two_boxes(
-                photo.photo.found, photo.found(photo.theirs), photo.photo.size, spec, places[number]
-            ),
-            spec,
+            f"the decoding differs: {describe_values(wrong, comparison)}.{example}", spec
         )
     lists = [comparison.list_of(each, spec.dialect, rules.conf) for each in comparison.photos]
-    if differences(total := ListCounts.total(lists)._replace(near_ties=0)):
-        number = next(n for n, each in enumerate(lists) if each.missing or each.extra)
-        raise NoDialectError(
-            f"the rules for the list differ: {describe_lists(total)}, at conf {rules.conf:.3g} "
-            f"and iou {spec.dialect.iou:.3g}."
-            + _side_by_side(answers[number], rules, places[number]),
+    if wrong_lists := [n for n, each in enumerate(lists) if each.missing or each.extra]:
+        raise RulesError(
+            f"the rules for the list differ: {describe_lists(ListCounts.total(lists))}, at conf "
+            f"{rules.conf:.3g} and iou {spec.dialect.iou:.3g}."
+            + _side_by_side(answers[wrong_lists[0]], rules),
             spec,
         )
 
@@ -209,20 +204,17 @@ def _our_output(function: DetectFunction, answer: Answer, spec: Spec) -> Floats3
 # Showing a difference
 
 
-def _where(answer: Answer) -> str:
-    return f"{answer.image.name} ({answer.size})"
-
-
-def _side_by_side(answer: Answer, rules: Rules, place: str | None = None) -> str:
+def _side_by_side(answer: Answer, rules: Rules) -> str:
     """The box that differs most between the function's list and ours, for this answer's output."""
     spec, ours = rules.spec, rules.detect(answer.output)
-    ours = ours._replace(boxes=from_network_input(ours.boxes, answer.size, spec.size, spec.dialect))
-    theirs = answer.photo(None).found
-    return _two_boxes(theirs, ours, answer.size, spec, place or answer.image.name)
+    boxes = from_network_input(ours.boxes, answer.size, spec.size, spec.dialect)
+    return _two_boxes(answer, ours._replace(boxes=boxes).rows(has_area(boxes)))
 
 
-def _two_boxes(theirs: Found, ours: Found, size: Size, spec: Spec, place: str) -> str:
+def _two_boxes(answer: Answer, ours: Found) -> str:
     """Two lines: the box that lies furthest from the other list, and its nearest in that list."""
+    theirs, size = answer.photo(None).found, answer.size
+    place = "a planted output" if answer.is_planted else answer.image.name
     if not len(theirs.scores) or not len(ours.scores):
         yours = counted(len(theirs.scores), "detection")
         return f"\nIn {place}, you have {yours} and we have {len(ours.scores)}."

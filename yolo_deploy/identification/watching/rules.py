@@ -91,7 +91,10 @@ class RuleSearch:
         if not gives_values(comparison := self._compare(spec, None)):
             return Rules(spec, comparison.threshold(spec.dialect))
         # The separate boxes show any limit on the length of the list.
-        more = [next(self.outputs.separate(spec)), *self.pool[:MORE_CROWDS]]
+        more = [
+            next(self.outputs.separate(spec)),
+            *itertools.islice(self.outputs.crowds(spec), MORE_CROWDS),
+        ]
         self.answers += answers_to(self.function, self.answers[0].image, iter(more), len(more))
 
         for _ in range(MOST_ROUNDS):
@@ -100,10 +103,15 @@ class RuleSearch:
                 spec = polished(evidence_of(self.answers), spec)
             comparison = self._compare(spec, longest)
             spec = closest_list_rules(comparison, spec, threshold_on=["score"])
-            rules = Rules(spec, max(comparison.threshold(spec.dialect), 0), longest)
-            if not self._fits(rules):
+            # The weakest box that was kept may be one that a limit has cut from the list.
+            weakest = max(comparison.threshold(spec.dialect), 0)
+            guesses = [
+                Rules(spec, float(share * weakest), longest) for share in np.linspace(1, 0, 21)
+            ]
+            rules = next(filter(self.fits, guesses), guesses[0])
+            if not self.fits(rules):
                 break
-            if self._fits(unlimited := rules._replace(max_det=None)):
+            if self.fits(unlimited := rules._replace(max_det=None)):
                 rules = unlimited
             if self._survives_rivals(rules):
                 floor = [] if spec.dialect.min_box_conf is None else ["min_box_conf"]
@@ -120,8 +128,8 @@ class RuleSearch:
         """Plant an output against each rival that fits so far. False once the rules fail one."""
         for _ in range(MOST_ROUNDS):  # a rival that has lost may fit again with another `iou`
             known = len(self.answers)
-            for rival in filter(self._fits, self._rivals(rules)):
-                if not self._fits(rules):
+            for rival in filter(self.fits, self._rivals(rules)):
+                if not self.fits(rules):
                     return False
                 self._plant(self._telling(self.pool, rules, rival))
             if len(self.answers) == known:
@@ -129,9 +137,9 @@ class RuleSearch:
         if _may_have_floor(rules.spec.dialect):
             # A floor just over the threshold shows only in a box whose class value is nearly 1.
             floor = rules.with_value("min_box_conf", rules.conf + COARSE)
-            if self._fits(floor):
+            if self.fits(floor):
                 self._plant(self._deciding(rules, "min_box_conf", rules.conf, rules.conf + COARSE))
-        return self._fits(rules)
+        return self.fits(rules)
 
     def _rivals(self, rules: Rules) -> Iterator[Rules]:
         """The rules with any one thing changed, and also with the `iou` that then fits best."""
@@ -160,7 +168,7 @@ class RuleSearch:
         step = FINE if exact else COARSE
 
         def fits_all(value: float) -> bool:
-            return self._fits(rules.with_value(key, value))
+            return self.fits(rules.with_value(key, value))
 
         def errors_in_last(value: float) -> int:
             comparison = self._compare(rules.spec, rules.max_det)
@@ -226,7 +234,8 @@ class RuleSearch:
         self.answers.append(self.function.ask(self.answers[0].image, output))
         return True
 
-    def _fits(self, rules: Rules) -> bool:
+    def fits(self, rules: Rules) -> bool:
+        """Whether the rules give every answer so far."""
         comparison = self._compare(rules.spec, rules.max_det)
         newest_first = reversed(comparison.photos)
         return gives_values(comparison) and not any(
