@@ -3,11 +3,12 @@
 import re
 import shlex
 import shutil
+from pathlib import Path
 
 import pytest
 
-import yolo_deploy
 from tests.helpers import ROOT
+from tests.plain_detect import detect
 
 pytestmark = pytest.mark.slow
 
@@ -16,10 +17,13 @@ def test_the_readmes_commands_and_python(cli, standin, photos, tmp_path, monkeyp
     monkeypatch.chdir(tmp_path)
     readme = (ROOT / "README.md").read_text("utf-8")
     shutil.copy(photos["person"], "photo.jpg")
-    shutil.copy(yolo_deploy.BUNDLED, "weights.safetensors")
+    shutil.copytree(".", "photos")
+    Path("detect.py").write_text("from tests.plain_detect import detect")
     commands = re.findall(r"^yolo-deploy (.*)", readme, re.M)
     assert len(commands) >= 4
     for command in commands:
         cli(*shlex.split(command, comments=True))
     exec(re.search(r"```python\n(.*?)```", readme, re.S)[1], {})
-    assert "person" in capsys.readouterr().out
+    printed = re.findall(r"'(\d)'", capsys.readouterr().out)  # at a lower conf than the function's
+    classes = [str(each) for each in detect("photo.jpg")[2].tolist()]
+    assert printed[: len(classes)] == classes != []

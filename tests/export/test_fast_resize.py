@@ -66,7 +66,7 @@ def test_the_check_measures_it_on_photos_and_claims_nothing_without(export_swatc
     export = export_swatches.__wrapped__
     assert read_metadata(export(fast_resize=True, images=PHOTOS)).parity.resize_error == 1
 
-    monkeypatch.setattr(preprocess, "_simd", lambda *arguments: preprocess._pillow(*arguments) // 2)
+    monkeypatch.setattr(preprocess, "_simd", lambda *both: preprocess._pillow(*both, "pillow") // 2)
     with pytest.raises(yolo_deploy.InputError, match=r"the fast resize is \d+ grey levels"):
         export(fast_resize=True, images=PHOTOS)
 

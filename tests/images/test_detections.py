@@ -43,6 +43,8 @@ def test_the_public_names():
         "frames",
         "read_picture",
         "Frame",
+        "identify",
+        "Identified",
     }
     assert set(yolo_deploy.__all__) == public
     assert all(hasattr(yolo_deploy, name) for name in public)

@@ -99,13 +99,34 @@ def test_what_cannot_be_copied_is_no_obstacle():
     assert_computes(module_network(module, {"imgsz": 8}), module)
 
 
-def test_a_closure_cannot_train_the_callers_batch_norm():
-    module = nn.Sequential(nn.Conv2d(3, 30, 1), nn.BatchNorm2d(30))
-    module.forward = lambda images: module[1](module[0](images))
-    with pytest.raises(InputError, match="lambda or a closure"):
+def test_a_copy_cannot_train_the_callers_batch_norm():
+    outside = [module := nn.Sequential(nn.Conv2d(3, 30, 1), nn.BatchNorm2d(30))]
+    module.forward = lambda images: outside[0][1](outside[0][0](images))
+    with pytest.raises(InputError, match="from outside the module"):
         module_network(module, {"imgsz": 8})
     assert not module[1].num_batches_tracked
     assert not module_network(module.eval(), {"imgsz": 8}).batch_fault
+
+
+class WithClosures(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.body, self.last, self.features = nn.Conv2d(3, 6, 3), nn.Conv2d(6, 30, 3), {}
+        self.body.register_forward_hook(lambda _, inputs, output: self.features.update(x=output))
+        self.head = lambda features: self.last(features)
+
+    def forward(self, images):
+        self.body(images)
+        return self.head(self.features["x"])
+
+
+def test_lambdas_and_hooks_use_the_copys_layers(tmp_path):
+    module = WithClosures()
+    module(torch.zeros_like(IMAGES))
+    torch.save(module.state_dict(), path := tmp_path / "a.pt")
+    from_file = open_network(path, {"model": WithClosures, "imgsz": 8})
+    for network in (module_network(module, {"imgsz": 8}), from_file):
+        torch.testing.assert_close(network.module(IMAGES), module(IMAGES))
 
 
 def test_exported_weights_are_constants(tmp_path):

@@ -181,7 +181,7 @@ def test_noise_in_the_pixels_and_rounded_numbers_pass(check):
         (lambda b, s, c: (b + 1.5, s, c), {}, "the boxes differ"),
         (lambda b, s, c: (b, s + 0.04, c), {}, "the scores differ"),
         (lambda b, s, c: (b, s, (c + 1) % 3), {}, "the classes differ"),
-        (lambda b, s, c: (b, s, c + 1), {}, "the classes differ: it has class_id 3"),
+        (lambda b, s, c: (b, s, c * 0 + 3), {}, "the classes differ: it has class_id 3"),
         (lambda b, s, c: (b[1:], s[1:], c[1:]), {}, "which are kept.* 0 of yours are missing"),
         (
             lambda *all: [np.concatenate([x[:1], x]) for x in all],
@@ -196,6 +196,19 @@ def test_noise_in_the_pixels_and_rounded_numbers_pass(check):
 def test_a_failure_says_what_differs_and_names_identify(check, edit, settings, message):
     with pytest.raises(InputError, match=f"(?s){message}.*yolo-deploy identify"):
         check(edit, **settings)
+
+
+@pytest.mark.parametrize(
+    ("edit", "form"),
+    [
+        (lambda b, s, c: (b, s, c + 1), "the class ids count from 1"),
+        (lambda b, s, c: (b[:, [1, 0, 3, 2]], s, c), "y1, x1, y2, x2"),
+        (lambda b, s, c: (b - np.pad(b[:, :2], [(0, 0), (2, 0)]), s, c), "a corner and a size"),
+    ],
+)
+def test_detections_in_another_form_are_named(check, edit, form):
+    with pytest.raises(InputError, match=f"{form}. It must hold x1, y1, x2, y2"):
+        check(edit)
 
 
 def test_all_the_files_boxes_are_compared_whatever_the_model_returns(load, check, photos):

@@ -119,8 +119,10 @@ def test_a_broadcast_may_start_between_key_frames_and_start_its_clock_again(tmp_
 @pytest.mark.parametrize("name", CONTAINERS)
 def test_a_cut_file_gives_its_frames_and_then_an_error(tmp_path, name):
     whole = film(path := tmp_path / name, draw=noise, **CONTAINERS[name]).read_bytes()
+    with av.open(path) as container:  # a broadcast that ends between two frames is whole
+        middles = [x.pos + x.size // 2 for x in container.demux(video=0) if x.size and x.pos]
     for share in (0.4, 0.7, 0.8 if name == "a.wmv" else 0.95):  # a WMV ends in padding
-        path.write_bytes(whole[: int(len(whole) * share)])
+        path.write_bytes(whole[: middles[int(len(middles) * share)]])
         read = []
         with pytest.raises(InputError, match=f"{name} is damaged"):
             read.extend(frames(path))

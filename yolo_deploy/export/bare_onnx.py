@@ -50,7 +50,9 @@ class BareOnnx(Probed):
 
     def graph(self, spec: Spec) -> ir.Graph:
         """The network as `trace` gives a module's."""
-        return network_graph(self.copy, spec, _layer_name, one_image=bool(self.batch_fault))
+        return network_graph(
+            self.copy, spec, spec.output_width, _layer_name, bool(self.batch_fault)
+        )
 
 
 def open_bare(path: Path, options: CheckpointOptions, default: Spec | None = None) -> BareOnnx:

@@ -3,19 +3,22 @@
 The two are joined only when a file is written. `raw_output` is the tensor between them.
 """
 
-from dataclasses import replace
+import logging
 
 import onnx_ir as ir
 from msgspec import structs
 
 from yolo_deploy.errors import InputError
 from yolo_deploy.export.source import Source
+from yolo_deploy.extras import require
 from yolo_deploy.graph.builder import FLOAT, GraphBuilder, Value, port
 from yolo_deploy.graph.decode import first_max
 from yolo_deploy.passes.layers import attribute, first_input
 from yolo_deploy.spec.decoded import DECODE_STAGE, RAW_OUTPUT
 from yolo_deploy.spec.spec import Dialect, Size, Spec
 from yolo_deploy.spec.tensors import NETWORK_INPUT, NETWORK_OUTPUT
+
+log = logging.getLogger(__name__)
 
 DOUBLE, INT64 = ir.DataType.DOUBLE, ir.DataType.INT64
 OTHER_PRODUCTS = {"Gemm", "Einsum", "Conv"}  # an engine treats them as it does a `MatMul`
@@ -43,6 +46,8 @@ def joined(network: ir.Graph, decoder: ir.Graph | None) -> ir.Graph:
 
 
 def _traced_apart(source: Source) -> tuple[ir.Graph, ir.Graph]:
+    require("onnxscript")
+    from yolo_deploy.export.trace import trace
     from yolo_deploy.networks.checkpoint import Checkpoint
     from yolo_deploy.networks.decoder import Decoded
 
@@ -51,10 +56,9 @@ def _traced_apart(source: Source) -> tuple[ir.Graph, ir.Graph]:
     both = checkpoint.network
     assert isinstance(both, Decoded)
     width = both.decoder.width
-    network = replace(source, checkpoint=replace(checkpoint, network=both.module)).network()
-    port(RAW_OUTPUT, "float32", ["N", width], network.outputs[0])
-
-    from yolo_deploy.export.trace import trace
+    log.info("Tracing %s: %s", source.name, spec)
+    network = trace(both.module, spec, one_image=bool(checkpoint.batch_fault), width=width)
+    network.outputs[0].name = RAW_OUTPUT
 
     # `trace` takes networks, so the function's input is given as a grey image of one row.
     grey = Dialect(name="grey", channels="grey").for_decoder()

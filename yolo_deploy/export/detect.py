@@ -25,7 +25,7 @@ from yolo_deploy.identification.watching import (
     Proof,
     watch,
 )
-from yolo_deploy.identification.watching.function import Floats32
+from yolo_deploy.identification.watching.function import Floats32, RulesError
 from yolo_deploy.images.find import spread
 from yolo_deploy.networks.checkpoint import Checkpoint, module_network
 from yolo_deploy.networks.decoder import DecodedNetwork
@@ -213,6 +213,11 @@ def _advice(error: NoDialectError, beside: Path | None) -> str:
     lines = []
     if isinstance(error, DecodingError) and not (error.closest and error.closest.dialect.decoded):
         lines.append(f"For any other decoding, give your tensor function with {option('decode')}.")
+    if isinstance(error, RulesError):
+        lines.append(
+            "No dialect has a filter on size or class, a limit on the boxes before NMS, or an NMS "
+            "that rounds boxes or adds 1 to their sides in the photo's pixels. Does your function?"
+        )
     if error.closest and beside:
         path = _write_new(beside, to_toml(error.closest))
         lines.append(f"The closest dialect is in {path}, to edit and give as {option('dialect')}.")

@@ -185,8 +185,8 @@ def from_detections(
     _require_grid(network, options, names, expected.least_classes)
     found = identify_from_detections(network, expected, names, on_step)
     notes = guessed_names(network, options, expected, found.spec)
-    advice = (expected.xywh_hint or network.no_grid_advice()) if found.failure else ""
-    return Search(found, notes, advice)
+    hint = expected.xywh_hint or expected.unscaled_hint(network.size)
+    return Search(found, notes, (hint or network.no_grid_advice()) if found.failure else "")
 
 
 def from_labels(

@@ -14,9 +14,9 @@ ONE_IMAGE = f"{NETWORK_PREFIX}one-image"  # the scope of the nodes that hold a b
 
 
 def network_graph(
-    graph: ir.Graph, spec: Spec, layer_name: Callable[[ir.Node], str], *, one_image: bool
+    graph: ir.Graph, spec: Spec, width: int, layer_name: Callable[[ir.Node], str], one_image: bool
 ) -> ir.Graph:
-    """A copy of an exporter's graph, from `network_input` to the flat `network_output`.
+    """A copy of an exporter's graph, from `network_input` to `network_output`, `[N, width]`.
 
     With `one_image`, the graph is for a batch of 1. The copy still has a batch's axis of any size,
     as runtimes and Triton expect, but it fails on several images instead of mixing them.
@@ -39,13 +39,13 @@ def network_graph(
 
     last = op.copy_of(graph.outputs[0])
     sides = list(last.shape or ())
-    if len(sides) != 2 or (isinstance(sides[1], int) and sides[1] != spec.output_width):
-        flat = op.Reshape(last, [-1, spec.output_width])
-        last = port("network:flat", "float32", [1 if one_image else "N", spec.output_width], flat)
+    if len(sides) != 2 or (isinstance(sides[1], int) and sides[1] != width):
+        flat = op.Reshape(last, [-1, width])
+        last = port("network:flat", "float32", [1 if one_image else "N", width], flat)
     if one_image:  # this changes no value, but gives the output the input's batch axis again
         batch = port("network:batch", "int64", [1], op.Shape(first, end=1))
         last = op.Expand(last, port("network:rows", "int64", [2], op.Concat(batch, [1], axis=0)))
-    return op.graph([first], [port(NETWORK_OUTPUT, "float32", ["N", spec.output_width], last)])
+    return op.graph([first], [port(NETWORK_OUTPUT, "float32", ["N", width], last)])
 
 
 def check_operator(node: ir.Node) -> None:

@@ -20,16 +20,19 @@ from yolo_deploy.spec.spec import Spec
 from yolo_deploy.spec.tensors import NETWORK_INPUT, NETWORK_OUTPUT
 
 
-def trace(network: nn.Module, spec: Spec, *, one_image: bool = False) -> ir.Graph:
+def trace(
+    network: nn.Module, spec: Spec, *, one_image: bool = False, width: int | None = None
+) -> ir.Graph:
     """The network, with its nodes named `network/module.path/Operator`.
 
-    It takes a batch of any size, unless it is traced for `one_image`.
+    It takes a batch of any size, unless it is traced for `one_image`. `width` is the number of
+    its output's values, if a decode function has yet to turn them into the spec's.
     """
     traced = _export(network, spec, one_image)
     shape = traced.inputs[0].shape
     if not one_image and not (shape and shape.is_dynamic(0)):
         raise InputError("the network's `forward` works for only one batch size")
-    return network_graph(traced, spec, _layer_name, one_image=one_image)
+    return network_graph(traced, spec, width or spec.output_width, _layer_name, one_image)
 
 
 def _export(network: nn.Module, spec: Spec, one_image: bool) -> ir.Graph:

@@ -152,7 +152,8 @@ def search(
 def best_decoding(evidence: Evidence, shapes: Sequence[Spec], *, thorough: bool) -> Spec:
     """Step 1 alone, for shapes that already have the right preprocessing."""
     among_shapes = _Search(evidence, shapes, on_step=lambda step: None)
-    return polished(evidence.sample, among_shapes.decodings(shapes[0], thorough=thorough)[0])
+    found = among_shapes.decodings(shapes[0], thorough=thorough) or shapes
+    return polished(evidence.sample, found[0])
 
 
 def polished(evidence: Evidence, spec: Spec) -> Spec:

@@ -128,6 +128,10 @@ def _function(decode: str | DecodeFunction) -> DecodeFunction:
     if isinstance(decode, str):
         with imported(decode, "decode") as code:
             decode = code.function
+    if isinstance(decode, type):
+        raise InputError(
+            f"{option('decode')} takes a function or an instance, and {decode.__name__} is a class"
+        )
     if not callable(decode):
         raise InputError(
             f"{option('decode')} takes a function or FILE.py:NAME, not {type(decode).__name__}"

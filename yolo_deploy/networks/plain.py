@@ -5,10 +5,12 @@ every call. Here it is computed once, since FP16, INT8 and Winograd need constan
 """
 
 import copy
+import functools
 import threading
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
+from types import CellType, FunctionType
 from typing import Any
 
 import torch
@@ -30,16 +32,22 @@ def copy_module(module: nn.Module) -> nn.Module:
     """A copy with its own layers and tensors. It shares what cannot be copied, such as a lock."""
     with InputError.explaining("cannot copy the module", Exception):
         layers = list(module.modules())
+        # `deepcopy` shares functions, so a lambda or a hook would keep the original's layers.
+        functions = (each for each in _attributes(layers) if isinstance(each, FunctionType))
+        closures = {id(each): _with_own_cells(each) for each in functions if each.__closure__}
         with torch.inference_mode(False), _DetachedCopies():
-            shared = {id(each): each for each in _uncopyable(layers)}
-            return copy.deepcopy(module, shared)
+            copies = {id(each): each for each in _uncopyable(layers)} | closures
+            copied = copy.deepcopy(module, copies)
+    for cell in (cell for each in closures.values() for cell in each.__closure__ or ()):
+        cell.cell_contents = copies.get(id(cell.cell_contents), cell.cell_contents)
+    return copied
 
 
 @contextmanager
 def statistics_guarded(original: nn.Module) -> Iterator[None]:
     """Raise `InputError` before a run in this thread updates a batch norm of the original.
 
-    A copy can get there through a lambda or a closure, which `deepcopy` does not copy.
+    A copy can get there through a global variable, or anything else outside the module.
     """
     thread = threading.get_ident()
     learning = {
@@ -51,7 +59,7 @@ def statistics_guarded(original: nn.Module) -> Iterator[None]:
     def refuse(layer: nn.Module, inputs: object) -> None:
         if id(layer) in learning and threading.get_ident() == thread:
             raise InputError(
-                f"`forward` reaches {learning[id(layer)]} through a lambda or a closure, so a copy "
+                f"`forward` reaches {learning[id(layer)]} from outside the module, so a copy "
                 "cannot put it in eval mode. Call `eval()` on the module first."
             )
 
@@ -94,11 +102,9 @@ def make_weights_constant(module: nn.Module) -> None:
                 setattr(layer, name, nn.Parameter(weight.contiguous()))
 
 
-def _uncopyable(layers: Sequence[nn.Module]) -> Iterator[object]:
-    """The things in the layers' attributes that `deepcopy` fails on."""
+def _attributes(layers: Sequence[nn.Module]) -> Iterator[object]:
+    """The things that the layers hold, other than layers, tensors and plain values."""
     seen = {id(layer) for layer in layers}
-    weights = [weight for layer in layers for weight in layer.parameters(recurse=False)]
-    known = {id(each): each for each in [*layers, *weights]}
     waiting: list[object] = [vars(layer) for layer in layers]
     while waiting:
         value = waiting.pop()
@@ -107,13 +113,29 @@ def _uncopyable(layers: Sequence[nn.Module]) -> Iterator[object]:
         seen.add(id(value))
         if isinstance(value, dict | list | tuple | set):
             waiting += value.values() if isinstance(value, dict) else value
-            continue
+        else:
+            yield value
+
+
+def _uncopyable(layers: Sequence[nn.Module]) -> Iterator[object]:
+    """The things in the layers' attributes that `deepcopy` fails on."""
+    weights = [weight for layer in layers for weight in layer.parameters(recurse=False)]
+    known = {id(each): each for each in [*layers, *weights]}
+    for value in _attributes(layers):
         try:
             copy.deepcopy(value, dict(known))
         except MemoryError:
             raise
         except Exception:
             yield value
+
+
+def _with_own_cells(function: FunctionType) -> FunctionType:
+    """A copy of a closure, whose variables can be set without changing the original's."""
+    cells = tuple(CellType(cell.cell_contents) for cell in function.__closure__ or ())
+    twin = FunctionType(function.__code__, function.__globals__, None, function.__defaults__, cells)
+    twin.__kwdefaults__ = function.__kwdefaults__
+    return functools.update_wrapper(twin, function)  # type: ignore[return-value]
 
 
 class _DetachedCopies(TorchFunctionMode):

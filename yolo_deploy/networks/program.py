@@ -164,9 +164,8 @@ def _check_nodes(graph: Json) -> None:
             _check_nodes(node["inputs"][1]["arg"]["as_graph"]["graph"])
         else:
             _operator(node["target"])
-        if "as_tensor" in given.get("running_mean", {}) and given.get("training", {}).get(
-            "as_bool"
-        ):
+        is_batch_norm = "as_tensor" in given.get("running_mean", {})
+        if given.get("training" if is_batch_norm else "train", {}).get("as_bool"):
             raise InputError(
                 "it was exported in training mode. Call `eval()`, and export it again."
             )

@@ -18,7 +18,7 @@ from yolo_deploy.spec.metadata import DEFAULT_MAX_DET
 from yolo_deploy.spec.options import Expect, as_builtin, check_expect
 from yolo_deploy.spec.reference import Floats, Found
 from yolo_deploy.spec.spec import Size
-from yolo_deploy.verify.forms import FRACTIONS, WANTED, are_fractions
+from yolo_deploy.verify.forms import FRACTIONS, WANTED, are_fractions, in_network_pixels
 
 LIST_NAME = Path("the `expect` list")  # stands for a file's path, in messages and in the record
 
@@ -58,6 +58,14 @@ class ExpectedFile(NamedTuple):
         if not len(boxes) or has_area(boxes).mean() > 0.8 or (boxes[:, 2:] <= 0).any():
             return ""
         return f" Many of its boxes end before they begin, as xywh would. It must hold {WANTED}."
+
+    def unscaled_hint(self, size: Size) -> str:
+        """A sentence for an error, if the boxes stay within an input that the photos dwarf."""
+        reach = np.median(self.boxes_as_given[:, 2:], axis=0)
+        photo = np.median([each.size for each in self.photos], axis=0)
+        if (reach > size).any() or (reach > photo / 3).all():
+            return ""
+        return f" Perhaps {in_network_pixels(size)}. It must hold {WANTED}."
 
 
 class _Line(Struct):

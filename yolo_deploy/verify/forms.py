@@ -8,6 +8,7 @@ from yolo_deploy.spec.reference import Floats, Found
 from yolo_deploy.spec.spec import Size
 
 WANTED = "x1, y1, x2, y2 in the photo's pixels, with class ids from 0"
+SWAPPED = "the boxes are y1, x1, y2, x2"
 LARGEST_FRACTION = 2  # the median box reaches no further, even unclipped
 
 
@@ -18,7 +19,7 @@ def _boxes(convert: Callable[[Floats, Floats], list[Floats]]) -> Callable[[Found
 FORMS: dict[str, Callable[[Found], Found]] = {
     "the boxes are xywh, a centre and a size": _boxes(lambda xy, wh: [xy - wh / 2, xy + wh / 2]),
     "the boxes are xywh, a corner and a size": _boxes(lambda xy, wh: [xy, xy + wh]),
-    "the boxes are y1, x1, y2, x2": _boxes(lambda low, high: [low[:, ::-1], high[:, ::-1]]),
+    SWAPPED: _boxes(lambda low, high: [low[:, ::-1], high[:, ::-1]]),
     "the class ids count from 1": lambda found: found._replace(classes=np.abs(found.classes - 1)),
 }
 FRACTIONS = "the boxes are fractions of the image"

@@ -79,9 +79,11 @@ def watch(
         except RulesError:
             if not search.fits(found):
                 raise
-        # The proof has shown a rule that the search missed. It is then made again, on new outputs.
-        search.answers += [*prover.real, *prover.planted]
-        return prover.prove(search.find(), search.answers)
+            # The proof may have shown a rule that the search missed.
+            search.answers += [*prover.real, *prover.planted]
+            if not search.fits(found := search.find()):
+                raise
+        return prover.prove(found, search.answers)  # again on new outputs
 
 
 def _prove_given(prover: Prover, given: Spec, found: Rules, earlier: Sequence[Answer]) -> Proof:

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import numpy as np
 
-from yolo_deploy.errors import InputError
+from yolo_deploy.errors import InputError, option
 from yolo_deploy.identification.detections import DetectionEvidence
 from yolo_deploy.identification.network import shapes
 from yolo_deploy.identification.search import best_decoding, polished
@@ -31,7 +31,14 @@ from yolo_deploy.identification.watching.outputs import Outputs
 from yolo_deploy.spec.spec import Dialect, Spec
 from yolo_deploy.spec.tolerances import FUNCTION_LIMITS
 from yolo_deploy.verify.comparison import Comparison
-from yolo_deploy.verify.forms import FORMS, FRACTIONS, WANTED, are_fractions, in_network_pixels
+from yolo_deploy.verify.forms import (
+    FORMS,
+    FRACTIONS,
+    SWAPPED,
+    WANTED,
+    are_fractions,
+    in_network_pixels,
+)
 
 ENOUGH_BOXES, FEWEST_ANSWERS = 40, 4
 CONFIRMING_CROWDS = 3
@@ -163,7 +170,10 @@ def _no_grid(
 
 
 def _wrong_form(form: str) -> NoDialectError:
-    return NoDialectError(f"{form}. The function must return {WANTED}.")
+    message = f"{form}. The function must return {WANTED}."
+    if form == SWAPPED:  # on a square grid, the two look the same
+        message += f" If it does, its grid goes column by column, which needs {option('decode')}."
+    return NoDialectError(message)
 
 
 def _inside(answer: Answer) -> int:

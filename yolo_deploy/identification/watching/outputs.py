@@ -4,7 +4,6 @@ Before anything is known of the decoding, an output can only be random numbers. 
 to encode with, it can be a crowd of boxes that overlap, compete and cross the image's edges.
 """
 
-import functools
 import itertools
 from collections.abc import Iterator
 
@@ -12,14 +11,16 @@ import numpy as np
 
 from yolo_deploy.identification.watching.function import DetectFunction, Floats32
 from yolo_deploy.spec import reference
-from yolo_deploy.spec.reference import Floats
+from yolo_deploy.spec.reference import Floats, Ints
 from yolo_deploy.spec.spec import Spec
 
 # Most of an output's values, and its spikes. Between them they make boxes under any activation.
 LEVELS = [(0.35, 0.95), (-1.0, 5.0), (0.6, 1.0), (0.5, 6.0), (0.2, 0.9), (-2.0, 7.0), (2.0, 8.0)]
 SPIKES = 0.15  # their share of the values
 CROWDS = (14, 3, 24, 8, 2, 18)  # cells that hold boxes. Much NMS code is slow on long lists.
-MOST_SEPARATE = 120  # more boxes than an export keeps by default
+MOST_CELLS = 120  # more boxes than an export keeps by default
+ENOUGH_MARGINAL, MARGIN = 40, 0.04  # the margin is a share of the threshold
+SPECK = 0.01  # of the image's side, which is still a few pixels
 TRIES, USUAL_CONF = 8, 0.2  # for picking a crowd from random outputs
 FAINT = 2e-4  # the conf of a box that no threshold lets by
 STRAY = 0.08  # the share of values that leave their usual range, which shows any clamp
@@ -35,6 +36,7 @@ class Outputs:
         self.real, extreme = (np.nan_to_num(function.network.run(each)[0]) for each in inputs)
         # After a final sigmoid, it cannot matter what the function would do with other values.
         self.bounded = all(each.min() >= 0 and each.max() <= 1 for each in (self.real, extreme))
+        self._random = self.blind()
 
     def blind(self) -> Iterator[Floats32]:
         """Endless random outputs, for a decoding that is unknown."""
@@ -50,26 +52,23 @@ class Outputs:
 
     def crowds(self, spec: Spec) -> Iterator[Floats32]:
         """Endless outputs with boxes that overlap, at every size, conf and class value."""
-        return self._busy(spec) if spec.dialect.decoded else self._encoded_crowds(spec)
+        for count in itertools.cycle(CROWDS):
+            if spec.dialect.decoded:
+                yield self._busy(spec, count)
+            else:
+                yield self._encode(spec, *self._boxes(spec), *self._scores(spec, count))
 
-    def _busy(self, spec: Spec) -> Iterator[Floats32]:
-        """Crowds that are picked from random outputs, since a decode function has no inverse."""
+    def _busy(self, spec: Spec, count: int) -> Floats32:
+        """A crowd that is picked from random outputs, since a decode function has no inverse."""
 
-        def distance_from(count: int, output: Floats32) -> float:
+        def distance(output: Floats32) -> float:
             grid = reference.decode(self.function.output(output), spec)
             inside = ((grid.boxes > -0.1) & (grid.boxes < 1.1)).all(axis=-1) & grid.sized
             strong = grid.conf > USUAL_CONF
-            return float(abs(np.sum(strong & inside) - count) + np.sum(strong & ~inside) / 2)
+            return float(abs(np.sum(strong & inside) - 2 * count) + np.sum(strong & ~inside) / 2)
 
-        blind = self.blind()
-        for count in itertools.cycle(CROWDS):
-            # No two values may be equal, or NMS would meet ties.
-            outputs = [self.near(output, 0.2) for output in itertools.islice(blind, TRIES)]
-            yield min(outputs, key=functools.partial(distance_from, 2 * count))
-
-    def _encoded_crowds(self, spec: Spec) -> Iterator[Floats32]:
-        for count in itertools.cycle(CROWDS):
-            yield self._encode(spec, *self._boxes(spec), *self._scores(spec, count))
+        # No two values may be equal, or NMS would meet ties.
+        return min((self.near(next(self._random), 0.2) for _ in range(TRIES)), key=distance)
 
     def _boxes(self, spec: Spec) -> tuple[Floats, Floats]:
         """The offsets and sizes of a crowd. A cell's boxes range from near copies to strangers."""
@@ -118,20 +117,41 @@ class Outputs:
             classes[negative] = real.classes.min() * rng.uniform(0.5, 1, classes[negative].shape)
         return conf, classes
 
-    def separate(self, spec: Spec) -> Iterator[Floats32]:
-        """Endless outputs with a small, sure box in each cell. The classes and boxes take turns."""
-        rng, (cells, boxes) = self.rng, (spec.cells, spec.dialect.boxes)
-        count = min(cells, MOST_SEPARATE)
+    def throng(self, spec: Spec) -> Floats32:
+        """A crowd of sure boxes in every cell, which shows any limit on the boxes before NMS."""
         if spec.dialect.decoded:
-            yield from self._busy(spec)
-        for start in itertools.count(0, count):
-            turn = rng.permutation(cells)
-            sure = (turn < count)[:, None] & (np.arange(boxes) == (turn[:, None] + start) % boxes)
-            conf = rng.uniform(0.9, 1, (cells, boxes)) * np.where(sure, 1, FAINT)
-            sizes = rng.uniform(0.3, 0.5, (cells, boxes, 2)) / [spec.columns, spec.rows]
-            labels = (turn + start) % len(spec.names)
-            classes = self._classes(spec, labels, rng.uniform(0.97, 1, cells))
-            yield self._encode(spec, rng.uniform(0.4, 0.6, sizes.shape), sizes, conf, classes)
+            return self._busy(spec, MOST_CELLS)
+        conf, classes = self._scores(spec, MOST_CELLS)
+        labels, top = classes.argmax(axis=1), self.rng.uniform(0.9, 1, spec.cells)
+        conf = np.where(np.abs(conf) > 2 * FAINT, self.rng.uniform(0.7, 1, conf.shape), conf)
+        return self._encode(spec, *self._boxes(spec), conf, self._classes(spec, labels, top))
+
+    def separate(self, spec: Spec) -> Floats32:
+        """Sure boxes that do not touch, which show any limit on the length of the list."""
+        if spec.dialect.decoded:
+            return self._busy(spec, MOST_CELLS)
+        rng, shape = self.rng, (spec.cells, spec.dialect.boxes)
+        turn = rng.permutation(spec.cells)
+        conf = rng.uniform(0.9, 1, shape) * np.where(turn < MOST_CELLS, 1, FAINT)[:, None]
+        return self._side_by_side(spec, rng.uniform(0.5, 0.8, (*shape, 2)), conf, labels=turn)
+
+    def marginal(self, spec: Spec, threshold: float) -> Iterator[Floats32]:
+        """Outputs that show a filter on the size, or a threshold that depends on the class.
+
+        Each class has a box just over the threshold and one just under it. They go down to specks.
+        """
+        if spec.dialect.decoded:
+            return
+        rng, shape = self.rng, (spec.cells, spec.dialect.boxes)
+        count, least_side = min(spec.cells, MOST_CELLS), SPECK * _across(spec)["cell"]
+        for start in range(0, max(2 * len(spec.names), ENOUGH_MARGINAL), count):
+            turn = rng.permutation(spec.cells)
+            labels, is_under = np.divmod(turn + start, 2)
+            shares = np.where(is_under, 1 - MARGIN, 1 + MARGIN) * np.where(turn < count, 1, FAINT)
+            in_use = np.arange(shape[1]) == rng.integers(shape[1], size=(spec.cells, 1))
+            conf = max(threshold, 0.01) * shares[:, None] * np.where(in_use, 1, FAINT)
+            sizes = least_side ** rng.uniform(0.1, 1, (*shape, 2)) * [shape[1], 1]
+            yield self._side_by_side(spec, sizes, conf * rng.uniform(0.99, 1, shape), labels)
 
     def near(self, output: Floats32, scale: float) -> Floats32:
         """The output with every value moved a little, by about this share of its size."""
@@ -144,7 +164,17 @@ class Outputs:
             values = np.where(values > 1, 1 / np.maximum(values, 1), values)
         return values.astype(np.float32)
 
-    def _classes(self, spec: Spec, labels: reference.Ints, top: Floats) -> Floats:
+    def _side_by_side(self, spec: Spec, sizes: Floats, conf: Floats, labels: Ints) -> Floats32:
+        """An output in which each box has a strip of its cell. Sizes are in fractions of that."""
+        boxes = spec.dialect.boxes
+        offsets = self.rng.uniform(0.45, 0.55, sizes.shape)
+        offsets[..., 0] = (offsets[..., 0] + np.arange(boxes)) / boxes
+        sizes = sizes / [boxes * spec.columns, spec.rows]
+        top = self.rng.uniform(0.99, 1, spec.cells)
+        classes = self._classes(spec, labels % len(spec.names), top)
+        return self._encode(spec, offsets, sizes, conf, classes)
+
+    def _classes(self, spec: Spec, labels: Ints, top: Floats) -> Floats:
         """`[cells, C]`: each label has the value `top`, and a runner-up has most of the rest."""
         rng, cells, count = self.rng, np.arange(spec.cells), len(spec.names)
         values = rng.uniform(0, FAINT, (spec.cells, count))

@@ -89,7 +89,7 @@ def _with_normalisation(spec: Spec, pixels: Pixels, planes: Floats) -> Spec:
     """The order of the channels, and the roundest mean and std, that give the planes."""
 
     def error(each: Spec) -> float:
-        return float(input_error(pixels, planes, each).max())
+        return float(input_error(pixels, planes, each).mean())
 
     orders = ["grey"] if len(planes) == 1 else ["rgb", "bgr"]
     fits = (fit for order in orders for fit in _line_fit(spec, order, pixels, planes))

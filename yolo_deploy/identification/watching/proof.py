@@ -5,7 +5,6 @@ noise of an earlier stage: the pixels, the network, the boxes and scores, and th
 """
 
 import itertools
-import math
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -38,7 +37,8 @@ from yolo_deploy.verify.expected import describe_lists, describe_values
 from yolo_deploy.verify.expected_file import has_area
 from yolo_deploy.verify.matching import ListCounts
 
-CROWDS, MOST_SEPARATE = 8, 4
+CROWDS, MOST_MARGINAL = 8, 8
+LARGE = Size(2080, 1170)  # some code shrinks an image that is larger than a screen
 UPRIGHT = 1  # in EXIF
 
 
@@ -70,10 +70,9 @@ class Prover:
         # What differs in a photo is easier to recognise than what differs in a planted output.
         _check_lists([*real, *earlier], rules)
 
-        self.planted = [
-            function.ask(_odd_image(self.images, self.outputs, rules.spec), output)
-            for output in _fresh(rules, self.outputs)
-        ]
+        outputs = _fresh(rules, self.outputs)
+        sizes = [LARGE, *(_odd_size(self.outputs, rules.spec) for _ in outputs[1:])]
+        self.planted = list(map(function.ask, map(self.images.noise, sizes), outputs))
         _check_inputs(function, self.planted, rules)
         _check_lists([*self.planted, *earlier], rules)
 
@@ -83,7 +82,7 @@ class Prover:
 
 
 def _fresh(rules: Rules, outputs: Outputs) -> list[Floats32]:
-    """Crowds, and outputs that hold every class between them."""
+    """Crowds, and outputs that show the filters and limits which no dialect has."""
     spec, function = rules.spec, outputs.function
 
     def crowding(raw: Floats32) -> tuple[bool, int]:
@@ -95,14 +94,15 @@ def _fresh(rules: Rules, outputs: Outputs) -> list[Floats32]:
         return kept > 0, every - kept or kept
 
     crowds = sorted(itertools.islice(outputs.crowds(spec), 3 * CROWDS), key=crowding)[-CROWDS:]
-    turns = min(max(math.ceil(len(spec.names) / spec.cells), spec.dialect.boxes), MOST_SEPARATE)
-    return [*crowds, *itertools.islice(outputs.separate(spec), turns)]
+    threshold = max(rules.conf, rules.value("min_box_conf"))
+    marginal = itertools.islice(outputs.marginal(spec, threshold), MOST_MARGINAL)
+    return [*crowds, outputs.throng(spec), outputs.separate(spec), *marginal]
 
 
-def _odd_image(images: ImageWriter, outputs: Outputs, spec: Spec) -> Path:
-    """Of a random size near that of a small photo, or of the network's input if that is larger."""
+def _odd_size(outputs: Outputs, spec: Spec) -> Size:
+    """A random size near that of a small photo, or of the network's input if that is larger."""
     sides = np.maximum(spec.size, 320) * outputs.rng.uniform(0.8, 1.5, 2)
-    return images.noise(Size(*sides.astype(int).tolist()))
+    return Size(*sides.astype(int).tolist())
 
 
 # The stages
@@ -124,9 +124,9 @@ def _check_inputs(function: DetectFunction, answers: Sequence[Answer], rules: Ru
             )
         ours = answer._replace(output=_our_output(function, answer, rules.spec))
         raise NoDialectError(
-            f"the preprocessing differs: in {answer.image.name} ({answer.size}), the network's input is up to "
-            f"{errors.max():.0f} grey levels from ours, and {errors.mean():.1f} on average. "
-            f"{hint}{'' if answer.is_planted else _side_by_side(ours, rules)}",
+            f"the preprocessing differs: in {answer.image.name} ({answer.size}), the network's "
+            f"input is up to {errors.max():.0f} grey levels from ours, and {errors.mean():.1f} on "
+            f"average. {hint}{'' if answer.is_planted else _side_by_side(ours, rules)}",
             rules.spec,
         )
 

@@ -35,7 +35,7 @@ from yolo_deploy.verify.expected_file import has_area
 
 POOL = 40  # outputs to choose from
 MORE_CROWDS = 3
-MOST_ROUNDS = 6
+MOST_GUESSES, MOST_ROUNDS = 16, 6
 MOST_PROBES = 16  # of one threshold
 FINE, COARSE = 1e-4, 1e-2  # how closely a threshold is found: as a rule, and with rounded boxes
 NARROWING, LEAST_NARROWING, MOST_NUDGES = 4.0, 1.2, 50
@@ -90,39 +90,45 @@ class RuleSearch:
         spec = self.spec
         if not gives_values(comparison := self._compare(spec, None)):
             return Rules(spec, comparison.threshold(spec.dialect))
-        # The separate boxes show any limit on the length of the list.
         more = [
-            next(self.outputs.separate(spec)),
+            self.outputs.separate(spec),
             *itertools.islice(self.outputs.crowds(spec), MORE_CROWDS),
         ]
         self.answers += answers_to(self.function, self.answers[0].image, iter(more), len(more))
 
-        for _ in range(MOST_ROUNDS):
-            longest = max(len(answer.found.scores) for answer in self.answers)
-            if not spec.dialect.decoded and not gives_values(self._compare(spec, None)):
-                spec = polished(evidence_of(self.answers), spec)
-            comparison = self._compare(spec, longest)
-            spec = closest_list_rules(comparison, spec, threshold_on=["score"])
-            # The weakest box that was kept may be one that a limit has cut from the list.
-            weakest = max(comparison.threshold(spec.dialect), 0)
-            guesses = [
-                Rules(spec, float(share * weakest), longest) for share in np.linspace(1, 0, 21)
-            ]
-            rules = next(filter(self.fits, guesses), guesses[0])
+        for _ in range(MOST_GUESSES):
+            rules = self._guess(spec)
+            spec = rules.spec
             if not self.fits(rules):
                 break
-            if self.fits(unlimited := rules._replace(max_det=None)):
-                rules = unlimited
             if self._survives_rivals(rules):
-                floor = [] if spec.dialect.min_box_conf is None else ["min_box_conf"]
                 # Until one threshold is exact, it can take the blame for another.
-                for key in 2 * ["conf", "iou", *floor]:
+                for key in 2 * _thresholds(rules):
                     rules = self._with_exact_threshold(rules, key)
                 if self._survives_rivals(rules):
                     break
         return _on_conf_if_possible(rules)
 
     # Rules
+
+    def _guess(self, spec: Spec) -> Rules:
+        """The most usual rules that fit the answers so far or, if none do, the closest."""
+        longest = max(len(answer.found.scores) for answer in self.answers)
+        if not spec.dialect.decoded and not gives_values(self._compare(spec, None)):
+            spec = polished(evidence_of(self.answers), spec)
+        comparison = self._compare(spec, longest)
+        spec = closest_list_rules(comparison, spec, threshold_on=["score"])
+        # The weakest box that was kept may be one that a limit has cut from the list.
+        weakest = max(comparison.threshold(spec.dialect), 0)
+        guesses = [Rules(spec, float(share * weakest), longest) for share in np.linspace(1, 0, 21)]
+        rules = next(filter(self.fits, guesses), None)
+        if rules is None:
+            return guesses[0]
+        if self.fits(unlimited := rules._replace(max_det=None)):
+            rules = unlimited
+        for key in _thresholds(rules):
+            rules = rules.with_value(key, _roundest(*self._fitting_range(rules, key, FINE)))
+        return rules
 
     def _survives_rivals(self, rules: Rules) -> bool:
         """Plant an output against each rival that fits so far. False once the rules fail one."""
@@ -167,15 +173,12 @@ class RuleSearch:
         exact = key != "iou" or comparison.box_error < FINE
         step = FINE if exact else COARSE
 
-        def fits_all(value: float) -> bool:
-            return self.fits(rules.with_value(key, value))
-
         def errors_in_last(value: float) -> int:
             comparison = self._compare(rules.spec, rules.max_det)
             other = rules.with_value(key, value)
             return other.differences(comparison, comparison.photos[-1], strict=exact)
 
-        low, high = (_edge(fits_all, rules.value(key), end, step) for end in (0, 1))
+        low, high = self._fitting_range(rules, key, step)
         tried: list[float] = []
         while len(tried) < MOST_PROBES:
             value = _roundest(low, high)
@@ -192,6 +195,14 @@ class RuleSearch:
                     for end in (low, high)
                 )
         return rules.with_value(key, _roundest(low, high))
+
+    def _fitting_range(self, rules: Rules, key: str, step: float) -> tuple[float, float]:
+        """The least and the greatest value of a threshold that give every answer so far."""
+
+        def fits(value: float) -> bool:
+            return self.fits(rules.with_value(key, value))
+
+        return _edge(fits, rules.value(key), 0, step), _edge(fits, rules.value(key), 1, step)
 
     def _deciding(self, rules: Rules, key: str, low: float, high: float) -> Floats32 | None:
         """An output whose list changes as a threshold goes from low to high, or nearly so.
@@ -246,6 +257,10 @@ class RuleSearch:
         """The comparison of all the answers, which the rules for the list do not change."""
         decoding = changed(spec, values_of(DEFAULT, LIST_KEYS))
         return self._compared(decoding, most, len(self.answers))
+
+
+def _thresholds(rules: Rules) -> list[str]:
+    return ["conf", "iou", *([] if rules.spec.dialect.min_box_conf is None else ["min_box_conf"])]
 
 
 def _may_have_floor(dialect: Dialect) -> bool:
