@@ -32,6 +32,7 @@ class CellNetwork(nn.Module):
         self.last = nn.Conv2d(16, spec.cell_width, 1)
         with torch.no_grad():
             self.first.weight *= dialect.divisor * dialect.std[0] / 60
+            self.last.weight *= 3
             self.last.bias += 0.4
         self.eval()
 

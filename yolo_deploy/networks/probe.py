@@ -86,7 +86,9 @@ def probe_network(
 def flat_output(module: nn.Module, planes: NDArray[np.float32]) -> NDArray[np.float32]:
     """The module's output as `[N, width]`, for `[N, C, H, W]`."""
     with torch.inference_mode():
-        output: NDArray[np.float32] = module(torch.from_numpy(planes)).flatten(1).float().numpy()
+        output: NDArray[np.float32] = (
+            module(torch.from_numpy(planes).contiguous()).flatten(1).float().numpy()
+        )
     return output
 
 

@@ -38,6 +38,7 @@ __all__ = ["DecodingError", "DetectFunction", "ImageWriter", "NoDialectError", "
 
 PROBE_SIDE = 800  # so that boxes which are rounded to pixels still say much
 MOST_BLIND_CALLS = 16
+MOST_RETRIES = 2  # each proof is on new outputs
 
 
 def watch(
@@ -74,16 +75,17 @@ def watch(
         prover = Prover(outputs, photos, images)
         if given:
             return _prove_given(prover, given, found, search.answers)
-        try:
-            return prover.prove(found, search.answers)
-        except RulesError:
-            if not search.fits(found):
-                raise
-            # The proof may have shown a rule that the search missed.
-            search.answers += [*prover.real, *prover.planted]
-            if not search.fits(found := search.find()):
-                raise
-        return prover.prove(found, search.answers)  # again on new outputs
+        for _ in range(MOST_RETRIES):
+            try:
+                return prover.prove(found, search.answers)
+            except (DecodingError, RulesError):
+                if not search.fits(found):
+                    raise
+                # The proof may have shown a rule that the search missed.
+                search.answers += [*prover.real, *prover.planted]
+                if not search.fits(found := search.find()):
+                    raise
+        return prover.prove(found, search.answers)
 
 
 def _prove_given(prover: Prover, given: Spec, found: Rules, earlier: Sequence[Answer]) -> Proof:

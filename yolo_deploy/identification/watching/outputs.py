@@ -87,6 +87,9 @@ class Outputs:
 
         moved, negative, oversize = rng.random((3, cells, 1, 1)) < STRAY
         offsets += moved * rng.choice([-0.6, 0.6], (cells, 1, 2))
+        # A box wholly outside the image would be in no list, and yet could suppress others.
+        corners, across = _corners(spec)[:, None], _across(spec)["cell"]
+        offsets = (corners + offsets).clip(-sizes / 3 * across, (1 + sizes / 3) * across) - corners
         sizes[..., :1] *= np.where(negative, -1, 1)
         sizes[..., 1:] += oversize * reach[1] * 0.8
         return offsets, sizes
@@ -95,7 +98,7 @@ class Outputs:
         """The confs and class values of a crowd, whose boxes lie in `count` cells."""
         rng, cells = self.rng, spec.cells
         # The cells are near each other, so that even boxes no larger than a cell meet.
-        places = np.column_stack(np.divmod(np.arange(cells), spec.columns))
+        places = _corners(spec)
         distance = np.hypot(*(places - rng.choice(places)).T) + rng.uniform(0, 3, cells)
         unused = distance.argsort().argsort() >= count
         conf = rng.random((cells, spec.dialect.boxes)) ** rng.choice([0.3, 0.6, 1, 3], (cells, 1))
@@ -159,10 +162,7 @@ class Outputs:
 
     def possible(self, values: Floats) -> Floats32:
         """The values as an output that the network could give."""
-        if self.bounded:  # reflected, since clipping would make ties
-            values = np.where(values < 0, -values, values)
-            values = np.where(values > 1, 1 / np.maximum(values, 1), values)
-        return values.astype(np.float32)
+        return (_reflected(values) if self.bounded else values).astype(np.float32)
 
     def _side_by_side(self, spec: Spec, sizes: Floats, conf: Floats, labels: Ints) -> Floats32:
         """An output in which each box has a strip of its cell. Sizes are in fractions of that."""
@@ -194,8 +194,7 @@ class Outputs:
         dialect, activations = spec.dialect, spec.dialect.activations
         across = _across(spec)
         if dialect.centre_origin == "image":
-            row, column = np.divmod(np.arange(spec.cells), spec.columns)
-            offsets = offsets + np.column_stack([column, row])[:, None]
+            offsets = offsets + _corners(spec)[:, None]
         elif dialect.centre_origin == "centre" and activations["centre"] in ("none", "tanh"):
             offsets = offsets - 0.5
         centres = _inverse(
@@ -220,6 +219,11 @@ class Outputs:
         return self.possible(output)
 
 
+def _corners(spec: Spec) -> Ints:
+    """`[cells, 2]`: each cell's column and row."""
+    return np.column_stack(np.divmod(np.arange(spec.cells), spec.columns)[::-1])
+
+
 def _across(spec: Spec) -> dict[str, Floats]:
     """How many of each unit span the input, across and down."""
     counts = {"image": (1, 1), "cell": (spec.columns, spec.rows), "pixel": spec.size}
@@ -232,12 +236,15 @@ def _reach(spec: Spec) -> Floats:
     return 1 / _across(spec)[spec.dialect.size_unit] if limited else np.ones(2)
 
 
+def _reflected(values: Floats) -> Floats:
+    """The values brought into 0..1 without the ties that clipping would make."""
+    return np.minimum(np.abs(values), 1 / np.maximum(np.abs(values), 1))
+
+
 def _inverse(values: Floats, activation: str) -> Floats:
     """What an activation turns into these values, or into the nearest that it can give."""
     if activation == "sigmoid":
-        values = np.where(values > 1, 1 / np.maximum(values, 1), np.abs(values)).clip(
-            1e-9, 1 - 1e-4
-        )
+        values = _reflected(values).clip(1e-9, 1 - 1e-4)
         values = np.log(values / (1 - values))
     elif activation == "tanh":
         values = np.arctanh(values.clip(-0.99, 0.99))

@@ -37,7 +37,7 @@ from yolo_deploy.verify.expected import describe_lists, describe_values
 from yolo_deploy.verify.expected_file import has_area
 from yolo_deploy.verify.matching import ListCounts
 
-CROWDS, MOST_MARGINAL = 8, 8
+CROWDS, MOST_MARGINAL = 16, 8
 LARGE = Size(2080, 1170)  # some code shrinks an image that is larger than a screen
 UPRIGHT = 1  # in EXIF
 

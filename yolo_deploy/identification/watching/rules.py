@@ -15,7 +15,14 @@ import numpy as np
 from yolo_deploy.identification import search_space
 from yolo_deploy.identification.detections import closest_list_rules
 from yolo_deploy.identification.search import polished
-from yolo_deploy.identification.search_space import DEFAULT, LIST_KEYS, changed, values_of, variants
+from yolo_deploy.identification.search_space import (
+    DEFAULT,
+    LIST_KEYS,
+    changed,
+    product,
+    values_of,
+    variants,
+)
 from yolo_deploy.identification.watching.decoding import answers_to
 from yolo_deploy.identification.watching.function import (
     Answer,
@@ -33,11 +40,12 @@ from yolo_deploy.verify.comparison import Comparison, DecodedPhoto
 from yolo_deploy.verify.expected import list_rules
 from yolo_deploy.verify.expected_file import has_area
 
-POOL = 40  # outputs to choose from
+POOL, QUICK_POOL = 200, 40  # outputs to choose from. Some rules differ in one of 50.
 MORE_CROWDS = 3
 MOST_GUESSES, MOST_ROUNDS = 16, 6
 MOST_PROBES = 16  # of one threshold
 FINE, COARSE = 1e-4, 1e-2  # how closely a threshold is found: as a rule, and with rounded boxes
+ROUND_STEPS = np.arange(10) / 100
 NARROWING, LEAST_NARROWING, MOST_NUDGES = 4.0, 1.2, 50
 
 
@@ -84,10 +92,13 @@ class RuleSearch:
         self._compared = functools.lru_cache(maxsize=4)(
             lambda spec, most, count: compare(self.answers, spec, most)
         )
+        self._list = functools.lru_cache(maxsize=2 * POOL)(
+            lambda rules, raw: rules.detect(function.output(np.frombuffer(raw, np.float32)))
+        )
 
     def find(self) -> Rules:
         """The rules that pass every test or, if none do, those that come closest."""
-        spec = self.spec
+        spec = self._polished()
         if not gives_values(comparison := self._compare(spec, None)):
             return Rules(spec, comparison.threshold(spec.dialect))
         more = [
@@ -97,25 +108,37 @@ class RuleSearch:
         self.answers += answers_to(self.function, self.answers[0].image, iter(more), len(more))
 
         for _ in range(MOST_GUESSES):
-            rules = self._guess(spec)
-            spec = rules.spec
+            rules = self._guess()
+            self.spec = rules.spec
             if not self.fits(rules):
                 break
-            if self._survives_rivals(rules):
+            if self._survives_rivals(rules, thorough=False):
                 # Until one threshold is exact, it can take the blame for another.
                 for key in 2 * _thresholds(rules):
                     rules = self._with_exact_threshold(rules, key)
-                if self._survives_rivals(rules):
+                if self._survives_rivals(rules, thorough=True):
                     break
         return _on_conf_if_possible(rules)
 
     # Rules
 
-    def _guess(self, spec: Spec) -> Rules:
+    def _guess(self) -> Rules:
         """The most usual rules that fit the answers so far or, if none do, the closest."""
+        spec = self._polished()
+        if self.fits(closest := self._rules_for(spec)):
+            return closest
+        # A clamp may so far have changed only a box that NMS then dropped.
+        alike = (x for x in _other_decodings(spec) if gives_values(self._compare(x, None)))
+        return next(filter(self.fits, map(self._rules_for, alike)), closest)
+
+    def _polished(self) -> Spec:
+        """The spec so far, corrected if a new answer has refuted its encodings."""
+        if self.spec.dialect.decoded or gives_values(self._compare(self.spec, None)):
+            return self.spec
+        return polished(evidence_of(self.answers), self.spec)
+
+    def _rules_for(self, spec: Spec) -> Rules:
         longest = max(len(answer.found.scores) for answer in self.answers)
-        if not spec.dialect.decoded and not gives_values(self._compare(spec, None)):
-            spec = polished(evidence_of(self.answers), spec)
         comparison = self._compare(spec, longest)
         spec = closest_list_rules(comparison, spec, threshold_on=["score"])
         # The weakest box that was kept may be one that a limit has cut from the list.
@@ -127,17 +150,21 @@ class RuleSearch:
         if self.fits(unlimited := rules._replace(max_det=None)):
             rules = unlimited
         for key in _thresholds(rules):
-            rules = rules.with_value(key, _roundest(*self._fitting_range(rules, key, FINE)))
+            rounded = rules.with_value(key, _roundest(*self._fitting_range(rules, key, FINE)))
+            rules = rounded if self.fits(rounded) else rules
         return rules
 
-    def _survives_rivals(self, rules: Rules) -> bool:
+    def _survives_rivals(self, rules: Rules, *, thorough: bool) -> bool:
         """Plant an output against each rival that fits so far. False once the rules fail one."""
+        pool, most_changes = (self.pool, 2) if thorough else (self.pool[:QUICK_POOL], 1)
+        alike = set()
         for _ in range(MOST_ROUNDS):  # a rival that has lost may fit again with another `iou`
             known = len(self.answers)
-            for rival in filter(self.fits, self._rivals(rules)):
+            for rival in filter(self.fits, self._rivals(rules, most_changes)):
                 if not self.fits(rules):
                     return False
-                self._plant(self._telling(self.pool, rules, rival))
+                if rival not in alike and not self._plant(self._telling(pool, rules, rival)):
+                    alike.add(rival)
             if len(self.answers) == known:
                 break
         if _may_have_floor(rules.spec.dialect):
@@ -147,22 +174,20 @@ class RuleSearch:
                 self._plant(self._deciding(rules, "min_box_conf", rules.conf, rules.conf + COARSE))
         return self.fits(rules)
 
-    def _rivals(self, rules: Rules) -> Iterator[Rules]:
-        """The rules with any one thing changed, and also with the `iou` that then fits best."""
-        spec = rules.spec
+    def _rivals(self, rules: Rules, most_changes: int) -> Iterator[Rules]:
+        """The rules with a few things changed, each with an `iou` that makes up for the change."""
+        spec, comparison = rules.spec, self._compare(rules.spec, rules.max_det)
         values = list_rules(spec)
         values.pop("threshold_on", None)
-        changes = [{key: value} for key in values for value in values[key]]
-        for other in variants(spec, changes):
-            if other != spec:
-                yield (rival := rules._replace(spec=other))
-                least_iou = self._compare(spec, rules.max_det).least_iou(other.dialect)
-                yield rival.with_value("iou", least_iou)
+        for other in variants(spec, product(**values)):
+            if 0 < search_space.distance(other.dialect, spec.dialect) <= most_changes:
+                least = comparison.least_iou(other.dialect)
+                ious = [spec.dialect.iou, least, *np.round(least + ROUND_STEPS, 2)]
+                rivals = (rules._replace(spec=other).with_value("iou", iou) for iou in ious)
+                yield from itertools.islice(filter(self.fits, rivals), 1)
         if _may_have_floor(spec.dialect):
             yield rules.with_value("min_box_conf", 0)
-        if not spec.dialect.decoded:
-            others = variants(spec, search_space.decoding_changes(spec.dialect))
-            yield from (rules._replace(spec=other) for other in others if other != spec)
+        yield from (rules._replace(spec=other) for other in _other_decodings(spec))
 
     # Thresholds
 
@@ -214,7 +239,7 @@ class RuleSearch:
         best, width, narrowing = None, 2.0, NARROWING
         while width > high - middle and narrowing > LEAST_NARROWING:
             narrower = max(width / narrowing, high - middle)
-            tries: Iterable[Floats32] = rng.permutation(self.pool) if narrower > COARSE else []
+            tries: Iterable[Floats32] = rng.permutation(self.pool[:QUICK_POOL]) if narrower > COARSE else []
             if best is not None:
                 scales = min(width / (middle + FINE), 1) * 10 ** rng.uniform(-1.7, 0, MOST_NUDGES)
                 nudged = map(functools.partial(self.outputs.near, best), scales)
@@ -232,8 +257,7 @@ class RuleSearch:
     def _telling(self, outputs: Iterable[Floats32], one: Rules, other: Rules) -> Floats32 | None:
         """The first output of which the two make different lists, neither of them empty."""
         for raw in outputs:
-            output = self.function.output(raw)
-            lists = one.detect(output), other.detect(output)
+            lists = self._list(one, raw.tobytes()), self._list(other, raw.tobytes())
             if not _same(*lists) and all(len(each.scores) for each in lists):
                 return raw
         return None
@@ -249,14 +273,19 @@ class RuleSearch:
         """Whether the rules give every answer so far."""
         comparison = self._compare(rules.spec, rules.max_det)
         newest_first = reversed(comparison.photos)
-        return gives_values(comparison) and not any(
-            rules.differences(comparison, photo, strict=False) for photo in newest_first
-        )
+        errors = (rules.differences(comparison, photo, strict=False) for photo in newest_first)
+        return not any(errors) and gives_values(comparison)
 
     def _compare(self, spec: Spec, most: int | None) -> Comparison:
         """The comparison of all the answers, which the rules for the list do not change."""
         decoding = changed(spec, values_of(DEFAULT, LIST_KEYS))
         return self._compared(decoding, most, len(self.answers))
+
+
+def _other_decodings(spec: Spec) -> Iterator[Spec]:
+    """The spec with any one change to its encodings or its scoring."""
+    changes = [] if spec.dialect.decoded else search_space.decoding_changes(spec.dialect)
+    return (other for other in variants(spec, changes) if other != spec)
 
 
 def _thresholds(rules: Rules) -> list[str]:
