@@ -32,7 +32,7 @@ class DecodedPhoto(Offered):
 
     def __init__(self, photo: Photo, output: Floats, spec: Spec) -> None:
         super().__init__(output, spec, photo.size)
-        self.photo = photo
+        self.photo, self.output = photo, output
         self.theirs = self.trace(photo.found)
 
     def box_errors(self, places: Places | None = None) -> Floats:
@@ -50,8 +50,14 @@ class DecodedPhoto(Offered):
     def class_gaps(self) -> Floats:
         """`[n]`: how far each of the user's classes is from being its cell's top class."""
         cell, _, label = self.theirs
-        gaps: Floats = self.grid.classes[cell].max(axis=1) - self.grid.classes[cell, label]
-        return gaps
+        top = self.grid.classes[cell].argmax(axis=1)
+        gaps: Floats = self.grid.classes[cell, top] - self.grid.classes[cell, label]
+        if self.spec.dialect.activations["classes"] != "clamp":
+            return gaps
+        # A tie that a clamp makes goes to the first class, until a value is back within 0..1.
+        raw = reference.split_fields(self.output, self.spec)["classes"]
+        beyond = np.maximum(raw[cell, top] - 1, -raw[cell, label]).clip(0)
+        return np.where((gaps == 0) & (top != label), beyond, gaps)
 
     def ranks(self) -> Ints:
         """`[n]`: each of the user's boxes' place by score among all of the photo's."""

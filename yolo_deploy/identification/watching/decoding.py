@@ -6,6 +6,7 @@ outputs give a first guess, and crowds that are encoded with the guess then conf
 
 import itertools
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -27,7 +28,7 @@ from yolo_deploy.identification.watching.function import (
     gives_values,
     least_classes,
 )
-from yolo_deploy.identification.watching.outputs import Outputs
+from yolo_deploy.identification.watching.outputs import Outputs, reflected
 from yolo_deploy.spec.spec import Dialect, Spec
 from yolo_deploy.spec.tolerances import FUNCTION_LIMITS
 from yolo_deploy.verify.comparison import Comparison
@@ -99,6 +100,10 @@ def find_decoding(
         answers = [each._replace(found=read(each.found)) for each in blind]
         if _DecodingSearch(function._replace(read=read), fed, None, outputs, answers).attempt():
             raise _wrong_form(form)
+    with suppress(InputError):  # a clamp hides the layout, except in values that it leaves alone
+        mild = answers_to(function, blind[0].image, map(reflected, outputs.blind()), len(blind))
+        if found := _DecodingSearch(function, fed, names, outputs, mild).attempt():
+            return found
     if found := search.attempt() or search.attempt(thorough=True):
         return found
     if not search.guesses:

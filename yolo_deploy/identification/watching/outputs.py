@@ -108,8 +108,8 @@ class Outputs:
         labels = np.where(rng.random(cells) < 0.8, rng.choice(labels[:2], cells), labels)
         classes = self._classes(spec, labels, 1 - rng.random(cells) ** 2.5)
 
-        high_conf, high_class, negative = rng.random((3, cells)) < STRAY
-        conf[high_conf] *= 1.4
+        high_class, negative = rng.random((2, cells)) < STRAY
+        conf.flat[conf.argmax()] *= 1.4  # only one, since a clamp would make a tie of two
         classes[high_class] *= 1.4
         if spec.dialect.score == "conf":  # then a clamp shows only where two classes are past it
             classes[high_class] += 1
@@ -162,7 +162,7 @@ class Outputs:
 
     def possible(self, values: Floats) -> Floats32:
         """The values as an output that the network could give."""
-        return (_reflected(values) if self.bounded else values).astype(np.float32)
+        return reflected(values) if self.bounded else values.astype(np.float32)
 
     def _side_by_side(self, spec: Spec, sizes: Floats, conf: Floats, labels: Ints) -> Floats32:
         """An output in which each box has a strip of its cell. Sizes are in fractions of that."""
@@ -236,15 +236,15 @@ def _reach(spec: Spec) -> Floats:
     return 1 / _across(spec)[spec.dialect.size_unit] if limited else np.ones(2)
 
 
-def _reflected(values: Floats) -> Floats:
+def reflected(values: Floats) -> Floats32:
     """The values brought into 0..1 without the ties that clipping would make."""
-    return np.minimum(np.abs(values), 1 / np.maximum(np.abs(values), 1))
+    return np.minimum(np.abs(values), 1 / np.maximum(np.abs(values), 1)).astype(np.float32)
 
 
 def _inverse(values: Floats, activation: str) -> Floats:
     """What an activation turns into these values, or into the nearest that it can give."""
     if activation == "sigmoid":
-        values = _reflected(values).clip(1e-9, 1 - 1e-4)
+        values = reflected(values).clip(1e-9, 1 - 1e-4)
         values = np.log(values / (1 - values))
     elif activation == "tanh":
         values = np.arctanh(values.clip(-0.99, 0.99))

@@ -69,13 +69,14 @@ class Rules(NamedTuple):
 
     def detect(self, output: Floats32) -> Found:
         """The list that these rules make of an output."""
-        most = self.max_det or self.spec.candidate_count
-        found = reference.detect(output, self.spec, self.conf, self.spec.dialect.iou, most)
+        spec, conf, most = _on_conf_if_possible(self)
+        found = reference.detect(output, spec, conf, spec.dialect.iou, most or spec.candidate_count)
         return found.rows(has_area(found.boxes))
 
     def differences(self, comparison: Comparison, photo: DecodedPhoto, *, strict: bool) -> int:
         """How many boxes are in only one of a photo's lists. If `strict`, near ties count too."""
-        lists = comparison.list_of(photo, self.spec.dialect, self.conf)
+        spec, conf, _ = _on_conf_if_possible(self)
+        lists = comparison.list_of(photo, spec.dialect, conf)
         return lists.missing + lists.extra + strict * lists.near_ties
 
 
@@ -239,7 +240,9 @@ class RuleSearch:
         best, width, narrowing = None, 2.0, NARROWING
         while width > high - middle and narrowing > LEAST_NARROWING:
             narrower = max(width / narrowing, high - middle)
-            tries: Iterable[Floats32] = rng.permutation(self.pool[:QUICK_POOL]) if narrower > COARSE else []
+            tries: Iterable[Floats32] = (
+                rng.permutation(self.pool[:QUICK_POOL]) if narrower > COARSE else []
+            )
             if best is not None:
                 scales = min(width / (middle + FINE), 1) * 10 ** rng.uniform(-1.7, 0, MOST_NUDGES)
                 nudged = map(functools.partial(self.outputs.near, best), scales)
