@@ -14,7 +14,7 @@ from yolo_deploy.spec.dialects import read_dialect
 from yolo_deploy.spec.fitting import fit
 from yolo_deploy.spec.metadata import to_json
 
-FORMAT_1, FORMAT_2 = DATA / "format-1", DATA / "format-2"
+FORMAT_1, FORMAT_2, FORMAT_3 = (DATA / f"format-{version}" for version in (1, 2, 3))
 
 
 def holds(whole, stored):
@@ -64,6 +64,26 @@ def test_other_files_of_format_2_open_whole(cli):
     assert spec == read_metadata(FORMAT_2 / "swatches.onnx").spec
     checkpoint = cli("inspect", FORMAT_2 / "trained.safetensors", "--json").json
     assert checkpoint["spec"]["names"] == ["blue", "green", "red"]
+
+
+def test_files_of_format_3_open_whole(cli):
+    for name in ("decoded.onnx", "swatches.onnx"):
+        (entry,) = onnx.load(FORMAT_3 / name).metadata_props
+        assert holds(cli("inspect", FORMAT_3 / name, "--json").json, json.loads(entry.value))
+    sidecar = json.loads((FORMAT_3 / "standin.engine.json").read_text())
+    assert holds(cli("inspect", FORMAT_3 / "standin.engine", "--json").json, sidecar)
+    known = read_dialect(FORMAT_3 / "every-key.toml")
+    with yolo_deploy.load(FORMAT_3 / "swatches.onnx") as runner:
+        assert_scene(runner.predict(scene(2)), 2)
+        assert runner.spec == fit(known.dialect, known.names, known.imgsz, [4, 4, 13], known.grid)
+
+
+def test_a_decode_function_of_format_3_gives_the_boxes_that_its_source_gave():
+    stored = json.loads((FORMAT_3 / "decoded-detections.json").read_text())
+    found = yolo_deploy.load(FORMAT_3 / "decoded.onnx").predict(scene(2))
+    np.testing.assert_allclose(
+        np.column_stack([found.class_id, found.confidence, found.xyxy]), stored, atol=1e-3
+    )
 
 
 @pytest.mark.parametrize(
