@@ -10,7 +10,7 @@ from msgspec import structs
 
 from tests.detect_functions import CellNetwork, candidates, detect_function, preprocess, select
 from tests.helpers import assert_same_rows, table
-from tests.plain_detect import Network, plain_function, rows_of
+from tests.plain_detect import Network, decode, plain_function, rows_of
 from tests.random_dialects import pick, random_spec, write_photos
 from yolo_deploy import InputError
 from yolo_deploy.export.detect import watch_function
@@ -70,6 +70,10 @@ def sides(boxes):
     return boxes[:, 2:] - boxes[:, :2]
 
 
+def fills_photo(boxes):
+    return ((boxes[:, :2].abs() < 0.03 * boxes[:, 2:]).all(1)) & (sides(boxes).amin(1) > 250)
+
+
 def within_class_limit(classes, most):
     return (classes[:, None] == classes).tril().sum(1) <= most
 
@@ -77,6 +81,7 @@ def within_class_limit(classes, most):
 FILTERS = {
     "small boxes": {"after": lambda b, s, c: sides(b).amin(1) > 8},
     "thin boxes": {"after": lambda b, s, c: sides(b).amax(1) < 6 * sides(b).amin(1)},
+    "boxes that fill the photo": {"after": lambda b, s, c: ~fills_photo(b)},
     "one class": {"after": lambda b, s, c: c != 2},
     "a higher threshold for one class": {"before": lambda b, s, c: (s > 0.34) | (c != 1)},
     "a limit before NMS": {"before": lambda b, s, c: s.argsort(descending=True)[:40]},
@@ -89,6 +94,21 @@ def test_a_filter_that_no_photo_shows_is_refused(name, noise):
     detect = plain_function(Network(conf_bias=-20), **FILTERS[name])
     assert not any(len(rows_of(detect, photo)) for photo in noise)
     with pytest.raises(InputError, match=r"(?s)the rules for the list differ.*No dialect has"):
+        watch_function(detect, noise, {})
+
+
+def test_a_function_that_always_keeps_its_best_box_is_refused(noise):
+    def lifted(output):  # past the threshold, and `detect` then gives it its own score again
+        boxes, scores, classes = decode(output)
+        return boxes, scores + 2 * (scores == scores.max()), classes
+
+    plain = plain_function(Network(), decode=lifted)
+
+    def detect(path):
+        boxes, scores, classes = plain(path)
+        return boxes, scores % 2, classes
+
+    with pytest.raises(InputError, match="a fallback for an empty list"):
         watch_function(detect, noise, {})
 
 

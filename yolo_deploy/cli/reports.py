@@ -115,11 +115,17 @@ def _other_defaults(metadata: Metadata, proof: Expected) -> list[str]:
         "conf threshold": (conf, proof.conf),
         "limit on the number of boxes": (metadata.max_det, proof.max_det or metadata.max_det),
     }
-    return [
+    lines = [
         f"The file's {name} is {own:g} and your function's is {theirs:g}, so lists may differ."
         for name, (own, theirs) in pairs.items()
         if own != theirs
     ]
+    if (proof.longest_list or 0) > metadata.max_det:
+        lines.append(
+            f"Your function gives {proof.longest_list} boxes for one of the photos, and the file "
+            f"keeps only the best {metadata.max_det}."
+        )
+    return lines
 
 
 def describe_findings(metadata: Metadata) -> str:

@@ -30,7 +30,7 @@ __all__ = ["from_detect", "optimize", "to_engine", "to_onnx"]
 def from_detect(detect: Detect, images: "Images", path: StrPath, **options: Any) -> Metadata:
     """Export the network that your function runs, so that `predict` gives the function's list.
 
-    The function is called some 60 times, mostly on generated images and with planted outputs in
+    The function is called some 70 times, mostly on generated images and with planted outputs in
     place of its network's. The network is left as it was. Nothing is written unless the checks
     pass.
 

@@ -55,11 +55,11 @@ class Watched(NamedTuple):
 
     def metadata(self) -> Metadata:
         """The defaults under which an artifact gives the function's list."""
-        rules = self.proof.rules
+        rules, longest = self.proof.rules, self.proof.record.longest_list or 0
         return Metadata(
             spec=self.checkpoint.spec,
             conf=rules.conf,
-            max_det=rules.max_det or max(DEFAULT_MAX_DET, ROOM * self.proof.longest_list),
+            max_det=rules.max_det or max(DEFAULT_MAX_DET, ROOM * longest),
             max_batch=1 if self.checkpoint.batch_fault else DEFAULT_MAX_BATCH,
             expected=self.proof.record,
         )
@@ -215,8 +215,9 @@ def _advice(error: NoDialectError, beside: Path | None) -> str:
         lines.append(f"For any other decoding, give your tensor function with {option('decode')}.")
     if isinstance(error, RulesError):
         lines.append(
-            "No dialect has a filter on size or class, a limit on the boxes before NMS, or an NMS "
-            "that rounds boxes or adds 1 to their sides in the photo's pixels. Does your function?"
+            "No dialect has a filter on size or class, a limit on the boxes before NMS, a fallback "
+            "for an empty list, or an NMS that rounds boxes or adds 1 to their sides in the "
+            "photo's pixels. Does your function?"
         )
     if error.closest and beside:
         path = _write_new(beside, to_toml(error.closest))

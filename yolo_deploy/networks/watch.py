@@ -250,7 +250,12 @@ class _Replay:
         """What the network was given. Raises `InputError` if it did not run as it was recorded."""
         recorded = self.function._stages[0].image
         assert recorded is not None
-        if self._image is None or self._image.shape != recorded.shape:
+        if self._image is None:
+            raise InputError(
+                f"for {image.name}, {self.function.name} did not run its network. It must do so "
+                "in every call, so it cannot cache its results."
+            )
+        if self._image.shape != recorded.shape:
             raise InputError(
                 f"for {image.name}, {self.function.name} did not give its network one image of "
                 f"{self.function.size}, as it did for other images. It must do so in every call."

@@ -86,6 +86,7 @@ class Expected(Struct, frozen=True, kw_only=True):
     untested: tuple[str, ...] | None = None  # the dialect's keys for which another value fits too
     # Only a detect function has these.
     max_det: int | None = None  # the most boxes that it returns, if it has a limit
+    longest_list: int | None = None  # of the function, in the photos
     pixel_error: float | None = None  # between its input to the network and ours, in grey levels
     planted_outputs: int = 0  # that it was given in place of its network's
     planted_boxes: int = 0  # that it made of those

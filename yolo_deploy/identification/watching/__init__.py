@@ -38,7 +38,7 @@ __all__ = ["DecodingError", "DetectFunction", "ImageWriter", "NoDialectError", "
 
 PROBE_SIDE = 800  # so that boxes which are rounded to pixels still say much
 MOST_BLIND_CALLS = 16
-MOST_RETRIES = 2  # each proof is on new outputs
+MOST_PROOFS = 3
 
 
 def watch(
@@ -75,17 +75,23 @@ def watch(
         prover = Prover(outputs, photos, images)
         if given:
             return _prove_given(prover, given, found, search.answers)
-        for _ in range(MOST_RETRIES):
-            try:
-                return prover.prove(found, search.answers)
-            except (DecodingError, RulesError):
-                if not search.fits(found):
-                    raise
-                # The proof may have shown a rule that the search missed.
-                search.answers += [*prover.real, *prover.planted]
-                if not search.fits(found := search.find()):
-                    raise
-        return prover.prove(found, search.answers)
+        return _prove_found(prover, search, found)
+
+
+def _prove_found(prover: Prover, search: RuleSearch, found: Rules) -> Proof:
+    """A failed proof may show a rule that the search missed. The next is on new outputs."""
+    failures = []
+    for _ in range(MOST_PROOFS):
+        try:
+            return prover.prove(found, search.answers)
+        except (DecodingError, RulesError) as error:
+            failures.append(error)
+        if not (failures[-1].answer and search.fits(found)):
+            break
+        search.answers.append(failures[-1].answer)
+        if not search.fits(found := search.find()):
+            break
+    raise failures[0]
 
 
 def _prove_given(prover: Prover, given: Spec, found: Rules, earlier: Sequence[Answer]) -> Proof:

@@ -25,9 +25,12 @@ RESULT = "boxes `[n, 4]`, scores `[n]` and class ids `[n]`, as arrays, tensors o
 class NoDialectError(InputError):
     """No dialect gives the function's detections."""
 
-    def __init__(self, message: str, closest: Spec | None = None) -> None:
+    def __init__(
+        self, message: str, closest: Spec | None = None, answer: "Answer | None" = None
+    ) -> None:
+        """`answer` is one that the `closest` spec does not give."""
         super().__init__(message)
-        self.closest = closest
+        self.closest, self.answer = closest, answer
 
 
 class DecodingError(NoDialectError):
@@ -93,10 +96,8 @@ def _detections(result: Any, name: str) -> Found:
         raise InputError(f"{name} must return {RESULT}, not a {type(result).__name__}{count}")
     with InputError.explaining(f"{name} must return {RESULT}", ValueError, TypeError):
         boxes, scores, classes = (np.array(_as_lists(each), float) for each in result)
-    if not boxes.size == 4 * scores.size == 4 * classes.size or boxes.shape[-1:] not in (
-        (4,),
-        (0,),
-    ):
+    in_rows = boxes.shape[-1:] in [(4,), (0,)]
+    if not (in_rows and boxes.size == 4 * scores.size == 4 * classes.size):
         shapes = ", ".join(str(list(each.shape)) for each in (boxes, scores, classes))
         raise InputError(f"{name} must return {RESULT}, and their shapes are {shapes}")
     if not all(np.isfinite(each).all() for each in (boxes, scores, classes)):

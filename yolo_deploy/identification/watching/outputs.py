@@ -20,6 +20,7 @@ SPIKES = 0.15  # their share of the values
 CROWDS = (14, 3, 24, 8, 2, 18)  # cells that hold boxes. Much NMS code is slow on long lists.
 MOST_CELLS = 120  # more boxes than an export keeps by default
 ENOUGH_MARGINAL, MARGIN = 40, 0.04  # the margin is a share of the threshold
+LARGE = np.array([[0.99, 0.99], [0.99, 0.04], [0.04, 0.99]])  # widths and heights
 SPECK = 0.01  # of the image's side, which is still a few pixels
 TRIES, USUAL_CONF = 8, 0.2  # for picking a crowd from random outputs
 FAINT = 2e-4  # the conf of a box that no threshold lets by
@@ -155,6 +156,29 @@ class Outputs:
             conf = max(threshold, 0.01) * shares[:, None] * np.where(in_use, 1, FAINT)
             sizes = least_side ** rng.uniform(0.1, 1, (*shape, 2)) * [shape[1], 1]
             yield self._side_by_side(spec, sizes, conf * rng.uniform(0.99, 1, shape), labels)
+
+    def faint(self, spec: Spec, threshold: float) -> Floats32:
+        """Boxes that are all under the threshold, which show what is done about an empty list."""
+        if spec.dialect.decoded:
+            return self._busy(spec, 0)
+        rng, shape = self.rng, (spec.cells, spec.dialect.boxes)
+        conf = threshold * rng.uniform(0.1, 1 - MARGIN, shape)
+        return self._side_by_side(spec, np.full((*shape, 2), 0.8), conf, rng.permutation(shape[0]))
+
+    def large(self, spec: Spec) -> Floats32:
+        """A box that nearly fills the image, and a strip each way, which show a filter on those."""
+        if spec.dialect.decoded:
+            return self._busy(spec, 1)
+        rng, shape = self.rng, (spec.cells, spec.dialect.boxes)
+        middle = spec.rows // 2 * spec.columns + spec.columns // 2
+        cells = (middle + np.array([0, -spec.columns, -1])) % spec.cells
+        sizes, conf = np.full((*shape, 2), 0.1), np.full(shape, FAINT)
+        sizes[cells, 0], conf[cells, 0] = LARGE * _reach(spec), [0.97, 0.96, 0.95]
+        offsets = np.full(sizes.shape, 0.5)
+        offsets[middle] = _across(spec)["cell"] % 2 / 2 + 0.01
+        labels = np.arange(spec.cells) % len(spec.names)
+        classes = self._classes(spec, labels, rng.uniform(0.99, 1, spec.cells))
+        return self._encode(spec, offsets, sizes, conf, classes)
 
     def near(self, output: Floats32, scale: float) -> Floats32:
         """The output with every value moved a little, by about this share of its size."""

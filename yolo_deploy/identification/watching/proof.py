@@ -6,6 +6,7 @@ noise of an earlier stage: the pixels, the network, the boxes and scores, and th
 
 import itertools
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
@@ -48,16 +49,14 @@ class Proof(NamedTuple):
     rules: Rules
     record: Expected
     planted: list[Floats32]  # outputs of which the rules make the function's lists
-    longest_list: int  # in the photos
 
 
 class Prover:
-    """Holds rules to the function. It keeps the answers, from which a failed search can learn."""
+    """Holds rules to the function, which it asks about the photos only once."""
 
     def __init__(self, outputs: Outputs, photos: Sequence[Path], images: ImageWriter) -> None:
         self.function, self.outputs, self.images = outputs.function, outputs, images
         self.real = [self.function.ask(photo) for photo in photos]
-        self.planted: list[Answer] = []
 
     def prove(self, rules: Rules, earlier: Sequence[Answer]) -> Proof:
         """Compare on the photos, on the search's `earlier` answers, and on new planted outputs.
@@ -72,13 +71,15 @@ class Prover:
 
         outputs = _fresh(rules, self.outputs)
         sizes = [LARGE, *(_odd_size(self.outputs, rules.spec) for _ in outputs[1:])]
-        self.planted = list(map(function.ask, map(self.images.noise, sizes), outputs))
-        _check_inputs(function, self.planted, rules)
-        _check_lists([*self.planted, *earlier], rules)
+        planted = list(map(function.ask, map(self.images.noise, sizes), outputs))
+        with suppress(InputError):  # much code fails on an empty list
+            faint = self.outputs.faint(rules.spec, rules.least_conf)
+            planted.append(function.ask(planted[-1].image, faint))
+        _check_inputs(function, planted, rules)
+        _check_lists([*planted, *earlier], rules)
 
-        record = _record(function, real, self.planted, rules)
-        longest = max(len(each.found.scores) for each in real)
-        return Proof(rules, record, [each.output for each in self.planted], longest)
+        record = _record(function, real, planted, rules)
+        return Proof(rules, record, [each.output for each in planted])
 
 
 def _fresh(rules: Rules, outputs: Outputs) -> list[Floats32]:
@@ -94,9 +95,8 @@ def _fresh(rules: Rules, outputs: Outputs) -> list[Floats32]:
         return kept > 0, every - kept or kept
 
     crowds = sorted(itertools.islice(outputs.crowds(spec), 3 * CROWDS), key=crowding)[-CROWDS:]
-    threshold = max(rules.conf, rules.value("min_box_conf"))
-    marginal = itertools.islice(outputs.marginal(spec, threshold), MOST_MARGINAL)
-    return [*crowds, outputs.throng(spec), outputs.separate(spec), *marginal]
+    marginal = itertools.islice(outputs.marginal(spec, rules.least_conf), MOST_MARGINAL)
+    return [*crowds, outputs.throng(spec), outputs.separate(spec), outputs.large(spec), *marginal]
 
 
 def _odd_size(outputs: Outputs, spec: Spec) -> Size:
@@ -149,9 +149,8 @@ def _check_lists(answers: Sequence[Answer], rules: Rules) -> None:
         number = comparison.first_wrong_photo()
         decoded = comparison.photos[number]
         example = _two_boxes(answers[number], decoded.found(decoded.theirs))
-        raise DecodingError(
-            f"the decoding differs: {describe_values(wrong, comparison)}.{example}", spec
-        )
+        message = f"the decoding differs: {describe_values(wrong, comparison)}.{example}"
+        raise DecodingError(message, spec, answers[number])
     lists = [comparison.list_of(each, spec.dialect, rules.conf) for each in comparison.photos]
     if wrong_lists := [n for n, each in enumerate(lists) if each.missing or each.extra]:
         raise RulesError(
@@ -159,6 +158,7 @@ def _check_lists(answers: Sequence[Answer], rules: Rules) -> None:
             f"{rules.conf:.3g} and iou {spec.dialect.iou:.3g}."
             + _side_by_side(answers[wrong_lists[0]], rules),
             spec,
+            answers[wrong_lists[0]],
         )
 
 
@@ -190,6 +190,7 @@ def _record(
         near_ties=lists.near_ties + lists.missing + lists.extra,
         untested=(),
         max_det=rules.max_det,
+        longest_list=max(len(each.found.scores) for each in real),
         pixel_error=round(max(float(each.max()) for each in pixels), 2),
         planted_outputs=len(planted),
         planted_boxes=sum(len(each.photo(None).found.scores) for each in planted),

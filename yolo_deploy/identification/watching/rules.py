@@ -56,6 +56,11 @@ class Rules(NamedTuple):
     conf: float
     max_det: int | None = None  # None if the function's list has no limit
 
+    @property
+    def least_conf(self) -> float:
+        """The conf that a box needs if its class value is 1."""
+        return max(self.conf, self.value("min_box_conf"))
+
     def value(self, key: str) -> float:
         """A threshold: `conf`, `iou` or `min_box_conf`."""
         return self.conf if key == "conf" else getattr(self.spec.dialect, key) or 0.0
@@ -129,8 +134,16 @@ class RuleSearch:
         if self.fits(closest := self._rules_for(spec)):
             return closest
         # A clamp may so far have changed only a box that NMS then dropped.
-        alike = (x for x in _other_decodings(spec) if gives_values(self._compare(x, None)))
-        return next(filter(self.fits, map(self._rules_for, alike)), closest)
+        alike = (x for x in _other_decodings(closest.spec) if gives_values(self._compare(x, None)))
+        errors = self._errors(closest)
+        # A search takes seconds, so it is kept for the decodings that change some list.
+        telling = (x for x in alike if self._errors(closest._replace(spec=x)) != errors)
+        return next(filter(self.fits, map(self._rules_for, telling)), closest)
+
+    def _errors(self, rules: Rules) -> list[int]:
+        """For each answer so far, how many boxes are in only one of the two lists."""
+        comparison = self._compare(rules.spec, rules.max_det)
+        return [rules.differences(comparison, each, strict=False) for each in comparison.photos]
 
     def _polished(self) -> Spec:
         """The spec so far, corrected if a new answer has refuted its encodings."""
