@@ -21,6 +21,7 @@ from yolo_deploy.backends import driver
 from yolo_deploy.backends.base import RunOptions
 from yolo_deploy.backends.table import BUILDERS
 from yolo_deploy.backends.tensor_rt import library
+from yolo_deploy.checks.parity import check_parity
 from yolo_deploy.export.build import export
 from yolo_deploy.export.engine import architectures
 from yolo_deploy.export.options import ExportOptions
@@ -32,7 +33,6 @@ from yolo_deploy.runner.doctor import examine, gpu_names
 from yolo_deploy.runner.load import open_model
 from yolo_deploy.spec.metadata import Metadata
 from yolo_deploy.spec.spec import Size
-from yolo_deploy.verify.parity import check_parity
 
 CALLERS = 2
 BARE = "{} fp16, bare + NumPy"

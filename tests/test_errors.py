@@ -4,8 +4,8 @@ import pickle
 import pytest
 
 from yolo_deploy import InputError, RuntimeFailure
+from yolo_deploy.checks.parity import ParityError
 from yolo_deploy.errors import on_command_line, option
-from yolo_deploy.verify.parity import ParityError
 
 
 class TwoArguments(InputError):

@@ -14,12 +14,12 @@ from torch import nn
 import yolo_deploy
 from tests.swatches import OPTIONS, Swatches, assert_scene, scene
 from yolo_deploy import YoloDeployError
+from yolo_deploy.checks.parity import ParityError
 from yolo_deploy.export import to_engine, to_onnx
 from yolo_deploy.export.check import Checker
 from yolo_deploy.passes import onnx_file
 from yolo_deploy.runner.doctor import gpu_names
 from yolo_deploy.spec.artifacts import read_metadata
-from yolo_deploy.verify.parity import ParityError
 
 pytestmark = pytest.mark.slow
 

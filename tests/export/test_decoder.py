@@ -16,6 +16,7 @@ from tests.helpers import assert_same_rows, run_checkpoint
 from yolo_deploy import InputError
 from yolo_deploy.backends.base import RunOptions
 from yolo_deploy.backends.open_vino import OpenVinoBackend
+from yolo_deploy.checks.parity import ParityError, check_parity
 from yolo_deploy.export.build import Pipeline, Recipe, export
 from yolo_deploy.export.decoder import joined, network_and_decoder
 from yolo_deploy.export.options import ExportOptions
@@ -24,7 +25,6 @@ from yolo_deploy.runner.fingerprint import matches
 from yolo_deploy.runner.load import open_model
 from yolo_deploy.spec.kinds import FileKind
 from yolo_deploy.spec.metadata import Metadata
-from yolo_deploy.verify.parity import ParityError, check_parity
 
 pytestmark = pytest.mark.slow
 

@@ -13,7 +13,7 @@ from torch import nn
 import yolo_deploy
 from tests.swatches import IMGSZ, NAMES, OPTIONS, Swatches, assert_scene, scene
 from yolo_deploy import InputError
-from yolo_deploy.verify.expected_file import read_expected
+from yolo_deploy.checks.expected_file import read_expected
 
 pytestmark = pytest.mark.slow
 

@@ -15,14 +15,14 @@ from tests.random_dialects import (
     write_photos,
 )
 from yolo_deploy import InputError
+from yolo_deploy.checks.comparison import Comparison, DecodedPhoto, read_expected
+from yolo_deploy.checks.expected import untested_rules
 from yolo_deploy.identification import identify_from_detections
 from yolo_deploy.identification.detections import DetectionEvidence, find_list_rules
 from yolo_deploy.identification.search import search
 from yolo_deploy.spec import reference
 from yolo_deploy.spec.dialects import read_dialect, to_toml
 from yolo_deploy.spec.spec import Dialect, Size, Spec
-from yolo_deploy.verify.comparison import Comparison, DecodedPhoto, read_expected
-from yolo_deploy.verify.expected import untested_rules
 
 pytestmark = pytest.mark.slow
 

@@ -16,6 +16,8 @@ from msgspec import structs
 
 from yolo_deploy.backends.base import RunOptions
 from yolo_deploy.backends.tensor_rt import IncompatibleEngineError
+from yolo_deploy.checks.baseline import digest
+from yolo_deploy.checks.parity import ParityError
 from yolo_deploy.errors import InputError, counted, option
 from yolo_deploy.export.check import Checker, merge
 from yolo_deploy.export.decoder import joined, network_and_decoder
@@ -50,8 +52,6 @@ from yolo_deploy.spec import reference
 from yolo_deploy.spec.artifacts import write_metadata
 from yolo_deploy.spec.kinds import FileKind, Precision
 from yolo_deploy.spec.metadata import Metadata, Parity
-from yolo_deploy.verify.baseline import digest
-from yolo_deploy.verify.parity import ParityError
 
 log = logging.getLogger(__name__)
 

@@ -13,6 +13,11 @@ from msgspec import structs
 
 from yolo_deploy.backends import table
 from yolo_deploy.backends.base import RunOptions
+from yolo_deploy.checks.baseline import Baseline, digest
+from yolo_deploy.checks.expected import check_expected
+from yolo_deploy.checks.expected_file import read_expected
+from yolo_deploy.checks.matching import selection_fault
+from yolo_deploy.checks.parity import ParityError, check_parity
 from yolo_deploy.errors import InputError, RuntimeFailure, counted, option
 from yolo_deploy.export.images import (
     at_network_size,
@@ -38,11 +43,6 @@ from yolo_deploy.spec.reference import Floats, Found
 from yolo_deploy.spec.spec import Spec
 from yolo_deploy.spec.tensors import IMAGES, NETWORK_OUTPUT, OUTPUTS, RESIZED, THRESHOLDS
 from yolo_deploy.spec.tolerances import LIMITS
-from yolo_deploy.verify.baseline import Baseline, digest
-from yolo_deploy.verify.expected import check_expected
-from yolo_deploy.verify.expected_file import read_expected
-from yolo_deploy.verify.matching import selection_fault
-from yolo_deploy.verify.parity import ParityError, check_parity
 
 log = logging.getLogger(__name__)
 

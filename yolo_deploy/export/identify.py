@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Unpack
 
 from msgspec import structs
 
+from yolo_deploy.checks.expected_file import ExpectedFile, read_expected
 from yolo_deploy.datasets import Sample, read_labels
 from yolo_deploy.datasets.sample import class_names
 from yolo_deploy.errors import InputError, counted, listed, option
@@ -29,7 +30,6 @@ from yolo_deploy.spec.dialects import to_toml
 from yolo_deploy.spec.metadata import check_count
 from yolo_deploy.spec.options import CheckpointOptions, Detect, Expect, check_keywords
 from yolo_deploy.spec.spec import Spec
-from yolo_deploy.verify.expected_file import ExpectedFile, read_expected
 
 if TYPE_CHECKING:
     from torch import nn

@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
+from yolo_deploy.checks.baseline import digest
 from yolo_deploy.errors import InputError, counted, option
 from yolo_deploy.files import StrPath
 from yolo_deploy.images.find import find_files, spread
@@ -17,7 +18,6 @@ from yolo_deploy.images.textures import textured
 from yolo_deploy.spec.metadata import Metadata
 from yolo_deploy.spec.spec import Spec
 from yolo_deploy.spec.tolerances import LEAST_IMAGES
-from yolo_deploy.verify.baseline import digest
 
 log = logging.getLogger(__name__)
 

@@ -9,6 +9,9 @@ from typing import TYPE_CHECKING, cast
 
 from msgspec import structs
 
+from yolo_deploy.checks.baseline import Baseline
+from yolo_deploy.checks.expected import check_expected
+from yolo_deploy.checks.expected_file import ExpectedFile, read_expected
 from yolo_deploy.errors import InputError, RuntimeFailure
 from yolo_deploy.export.identify import conclude, from_detections, guessed_names
 from yolo_deploy.export.images import Images
@@ -25,9 +28,6 @@ from yolo_deploy.spec.metadata import DEFAULT_MAX_BATCH, DEFAULT_MAX_DET, Metada
 from yolo_deploy.spec.options import CheckpointOptions, Detect
 from yolo_deploy.spec.spec import Size, Spec
 from yolo_deploy.spec.tensors import NETWORK_INPUT, NETWORK_OUTPUT, NETWORK_PREFIX
-from yolo_deploy.verify.baseline import Baseline
-from yolo_deploy.verify.expected import check_expected
-from yolo_deploy.verify.expected_file import ExpectedFile, read_expected
 
 if TYPE_CHECKING:
     import onnx_ir as ir

@@ -20,6 +20,7 @@ from msgspec import Struct, structs
 
 from yolo_deploy.backends import driver, table
 from yolo_deploy.backends.base import RunOptions
+from yolo_deploy.checks.baseline import digest
 from yolo_deploy.datasets import Sample, read_labels, read_training_labels
 from yolo_deploy.errors import InputError, RuntimeFailure, YoloDeployError, option
 from yolo_deploy.export.build import WEIGHTS_ONLY, Artifact, Pipeline, Recipe, plan
@@ -43,7 +44,6 @@ from yolo_deploy.spec.kinds import FileKind, Precision
 from yolo_deploy.spec.metadata import Metadata, Parity, Tuning
 from yolo_deploy.spec.options import CheckpointOptions
 from yolo_deploy.spec.tolerances import MISSES
-from yolo_deploy.verify.baseline import digest
 
 if TYPE_CHECKING:
     from torch import nn

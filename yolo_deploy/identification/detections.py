@@ -14,6 +14,17 @@ from typing import Any
 import numpy as np
 from msgspec import structs
 
+from yolo_deploy.checks.comparison import Comparison, DecodedPhoto, ExpectedFile, Photo, differences
+from yolo_deploy.checks.expected import (
+    describe_lists,
+    describe_values,
+    fitting_range,
+    list_rules,
+    require_boxes,
+    require_resizing,
+    untested_rules,
+)
+from yolo_deploy.checks.matching import ListCounts
 from yolo_deploy.errors import counted, option
 from yolo_deploy.identification import search_space
 from yolo_deploy.identification.geometry import FP32_NOISE, MOST_BOXES, ImageTarget
@@ -37,17 +48,6 @@ from yolo_deploy.identification.search_space import (
 )
 from yolo_deploy.spec.reference import Floats
 from yolo_deploy.spec.spec import VOC_NAMES, Dialect, Spec
-from yolo_deploy.verify.comparison import Comparison, DecodedPhoto, ExpectedFile, Photo, differences
-from yolo_deploy.verify.expected import (
-    describe_lists,
-    describe_values,
-    fitting_range,
-    list_rules,
-    require_boxes,
-    require_resizing,
-    untested_rules,
-)
-from yolo_deploy.verify.matching import ListCounts
 
 UNSEEN_CLASSES = 4
 CLOSE_ERROR = 0.01  # no wrong layout comes down to this

@@ -12,6 +12,15 @@ from pathlib import Path
 
 import numpy as np
 
+from yolo_deploy.checks.comparison import Comparison
+from yolo_deploy.checks.forms import (
+    FORMS,
+    FRACTIONS,
+    SWAPPED,
+    WANTED,
+    are_fractions,
+    in_network_pixels,
+)
 from yolo_deploy.errors import InputError, option
 from yolo_deploy.identification.detections import DetectionEvidence
 from yolo_deploy.identification.network import shapes
@@ -31,15 +40,6 @@ from yolo_deploy.identification.watching.function import (
 from yolo_deploy.identification.watching.outputs import Outputs, reflected
 from yolo_deploy.spec.spec import Dialect, Spec
 from yolo_deploy.spec.tolerances import FUNCTION_LIMITS
-from yolo_deploy.verify.comparison import Comparison
-from yolo_deploy.verify.forms import (
-    FORMS,
-    FRACTIONS,
-    SWAPPED,
-    WANTED,
-    are_fractions,
-    in_network_pixels,
-)
 
 ENOUGH_BOXES, FEWEST_ANSWERS = 40, 4
 CONFIRMING_CROWDS = 3

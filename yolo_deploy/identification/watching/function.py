@@ -8,6 +8,8 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
+from yolo_deploy.checks.comparison import Comparison, DecodedPhoto
+from yolo_deploy.checks.expected_file import Photo, photo_of
 from yolo_deploy.errors import InputError
 from yolo_deploy.identification.detections import DetectionEvidence
 from yolo_deploy.identification.network import RawNetwork
@@ -15,8 +17,6 @@ from yolo_deploy.images.read import Pixels, read_header
 from yolo_deploy.spec.reference import Floats, Found
 from yolo_deploy.spec.spec import Dialect, Size, Spec
 from yolo_deploy.spec.tolerances import FUNCTION_LIMITS, NETWORK_PIXELS
-from yolo_deploy.verify.comparison import Comparison, DecodedPhoto
-from yolo_deploy.verify.expected_file import Photo, photo_of
 
 Floats32 = NDArray[np.float32]
 RESULT = "boxes `[n, 4]`, scores `[n]` and class ids `[n]`, as arrays, tensors or lists"

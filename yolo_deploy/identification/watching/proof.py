@@ -12,6 +12,10 @@ from typing import NamedTuple
 
 import numpy as np
 
+from yolo_deploy.checks.comparison import Comparison, DecodedPhoto
+from yolo_deploy.checks.expected import describe_lists, describe_values
+from yolo_deploy.checks.expected_file import has_area
+from yolo_deploy.checks.matching import ListCounts
 from yolo_deploy.errors import InputError, counted
 from yolo_deploy.identification.watching.function import (
     Answer,
@@ -33,10 +37,6 @@ from yolo_deploy.spec.metadata import Expected
 from yolo_deploy.spec.reference import Found
 from yolo_deploy.spec.spec import Size, Spec
 from yolo_deploy.spec.tolerances import FUNCTION_GREY_LEVELS, FUNCTION_NETWORK
-from yolo_deploy.verify.comparison import Comparison, DecodedPhoto
-from yolo_deploy.verify.expected import describe_lists, describe_values
-from yolo_deploy.verify.expected_file import has_area
-from yolo_deploy.verify.matching import ListCounts
 
 CROWDS, MOST_MARGINAL = 16, 8
 LARGE = Size(2080, 1170)  # some code shrinks an image that is larger than a screen

@@ -12,6 +12,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from yolo_deploy.checks.comparison import Comparison, DecodedPhoto
+from yolo_deploy.checks.expected import list_rules
+from yolo_deploy.checks.expected_file import has_area
 from yolo_deploy.identification import search_space
 from yolo_deploy.identification.detections import closest_list_rules
 from yolo_deploy.identification.search import polished
@@ -36,9 +39,6 @@ from yolo_deploy.identification.watching.outputs import Outputs
 from yolo_deploy.spec import reference
 from yolo_deploy.spec.reference import Found
 from yolo_deploy.spec.spec import Dialect, Spec
-from yolo_deploy.verify.comparison import Comparison, DecodedPhoto
-from yolo_deploy.verify.expected import list_rules
-from yolo_deploy.verify.expected_file import has_area
 
 POOL, QUICK_POOL = 200, 40  # outputs to choose from. Some rules differ in one of 50.
 MORE_CROWDS = 3

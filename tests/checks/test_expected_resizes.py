@@ -10,13 +10,13 @@ from PIL import Image
 from tests.frames import LIBRARIES, in_floats
 from tests.random_dialects import RandomNetwork, write_expected, write_photos
 from yolo_deploy import InputError
+from yolo_deploy.checks.baseline import Baseline
+from yolo_deploy.checks.expected import check_expected
+from yolo_deploy.checks.expected_file import read_expected
 from yolo_deploy.identification import identify_from_detections
 from yolo_deploy.spec import reference
 from yolo_deploy.spec.metadata import Metadata
 from yolo_deploy.spec.spec import Dialect, Size, Spec
-from yolo_deploy.verify.baseline import Baseline
-from yolo_deploy.verify.expected import check_expected
-from yolo_deploy.verify.expected_file import read_expected
 
 SIZE = Size(24, 24)
 PLAIN = Spec(

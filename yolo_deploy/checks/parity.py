@@ -10,6 +10,8 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from yolo_deploy.checks.baseline import Baseline
+from yolo_deploy.checks.matching import Agreement, agreement, judging_threshold, selection_fault
 from yolo_deploy.errors import InputError, counted, option
 from yolo_deploy.images.preprocess import resize_as_on_gpu, to_network_input
 from yolo_deploy.images.read import ImageLike, Pixels, read_picture
@@ -33,8 +35,6 @@ from yolo_deploy.spec.tolerances import (
     RARE_TIES,
     Limits,
 )
-from yolo_deploy.verify.baseline import Baseline
-from yolo_deploy.verify.matching import Agreement, agreement, judging_threshold, selection_fault
 
 log = logging.getLogger(__name__)
 

@@ -14,6 +14,11 @@ from typing import Any, NamedTuple
 import numpy as np
 from msgspec import structs
 
+from yolo_deploy.checks.baseline import Baseline
+from yolo_deploy.checks.comparison import Comparison, DecodedPhoto, ExpectedFile, Photo, differences
+from yolo_deploy.checks.expected_file import photo_of
+from yolo_deploy.checks.forms import FORMS, WANTED, in_network_pixels
+from yolo_deploy.checks.matching import ListCounts
 from yolo_deploy.errors import InputError, counted, option
 from yolo_deploy.images.preprocess import (
     from_network_input,
@@ -35,11 +40,6 @@ from yolo_deploy.spec.tolerances import (
     ROUNDING,
     THRESHOLD_STEP,
 )
-from yolo_deploy.verify.baseline import Baseline
-from yolo_deploy.verify.comparison import Comparison, DecodedPhoto, ExpectedFile, Photo, differences
-from yolo_deploy.verify.expected_file import photo_of
-from yolo_deploy.verify.forms import FORMS, WANTED, in_network_pixels
-from yolo_deploy.verify.matching import ListCounts
 
 EXACT_ENOUGH = ("fp32", "fp16")  # the noise of a lower precision would hide a wrong dialect
 CLEARLY_LARGER = 1.1  # times the network's input, in a side or in the ratio of the sides

@@ -11,6 +11,7 @@ import numpy as np
 from msgspec import Struct
 from numpy.typing import ArrayLike, NDArray
 
+from yolo_deploy.checks.forms import FRACTIONS, WANTED, are_fractions, in_network_pixels
 from yolo_deploy.errors import InputError
 from yolo_deploy.files import read_text
 from yolo_deploy.images.read import read_picture
@@ -18,7 +19,6 @@ from yolo_deploy.spec.metadata import DEFAULT_MAX_DET
 from yolo_deploy.spec.options import Expect, as_builtin, check_expect
 from yolo_deploy.spec.reference import Floats, Found
 from yolo_deploy.spec.spec import Size
-from yolo_deploy.verify.forms import FRACTIONS, WANTED, are_fractions, in_network_pixels
 
 LIST_NAME = Path("the `expect` list")  # stands for a file's path, in messages and in the record
 

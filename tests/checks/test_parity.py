@@ -14,14 +14,14 @@ from tests.graphs import edited, spoil_one_batch_size, tamper
 from tests.helpers import run_checkpoint
 from tests.swatches import OPTIONS, Swatches, scene
 from yolo_deploy import YoloDeployError
+from yolo_deploy.checks.baseline import Baseline
+from yolo_deploy.checks.matching import selection_fault
+from yolo_deploy.checks.parity import check_parity
 from yolo_deploy.export.source import from_checkpoint
 from yolo_deploy.images.textures import textured
 from yolo_deploy.networks.checkpoint import from_module
 from yolo_deploy.spec.artifacts import read_metadata
 from yolo_deploy.spec.reference import Found
-from yolo_deploy.verify.baseline import Baseline
-from yolo_deploy.verify.matching import selection_fault
-from yolo_deploy.verify.parity import check_parity
 
 pytestmark = pytest.mark.slow
 

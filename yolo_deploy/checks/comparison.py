@@ -10,6 +10,10 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
+from yolo_deploy.checks.expected_file import ExpectedFile as ExpectedFile
+from yolo_deploy.checks.expected_file import Photo as Photo
+from yolo_deploy.checks.expected_file import read_expected as read_expected
+from yolo_deploy.checks.matching import ListCounts, ListRules, Noise, Offered, Places
 from yolo_deploy.spec import reference
 from yolo_deploy.spec.reference import Floats, Ints
 from yolo_deploy.spec.spec import Dialect, Spec
@@ -21,10 +25,6 @@ from yolo_deploy.spec.tolerances import (
     UNSEEN_NOISE,
     Limits,
 )
-from yolo_deploy.verify.expected_file import ExpectedFile as ExpectedFile
-from yolo_deploy.verify.expected_file import Photo as Photo
-from yolo_deploy.verify.expected_file import read_expected as read_expected
-from yolo_deploy.verify.matching import ListCounts, ListRules, Noise, Offered, Places
 
 
 class DecodedPhoto(Offered):

@@ -3,11 +3,11 @@ import itertools
 import numpy as np
 import pytest
 
+from yolo_deploy.checks.matching import agreement, pair, selection_fault
 from yolo_deploy.spec.fitting import decoded_spec
 from yolo_deploy.spec.metadata import Metadata
 from yolo_deploy.spec.reference import Found
 from yolo_deploy.spec.spec import Dialect, Size
-from yolo_deploy.verify.matching import agreement, pair, selection_fault
 
 
 @pytest.mark.parametrize("seed", range(20))

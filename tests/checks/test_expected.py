@@ -17,11 +17,11 @@ from tests.graphs import edited, tamper
 from tests.helpers import assert_same_rows
 from tests.random_dialects import write_expected, write_photos
 from yolo_deploy import InputError
+from yolo_deploy.checks.baseline import Baseline
+from yolo_deploy.checks.comparison import read_expected
+from yolo_deploy.checks.expected import check_expected
 from yolo_deploy.cli.reports import describe_expected
 from yolo_deploy.spec.artifacts import read_metadata, update_metadata
-from yolo_deploy.verify.baseline import Baseline
-from yolo_deploy.verify.comparison import read_expected
-from yolo_deploy.verify.expected import check_expected
 
 pytestmark = pytest.mark.slow
 
@@ -412,7 +412,7 @@ def test_a_bad_file_names_the_cause(photos, change, message):
 def test_identify_writes_a_file_that_gives_the_scripts_boxes(cli, photos, tmp_path):
     torch.save(network().state_dict(), weights := tmp_path / "net.pt")
     mine = write_expected(tmp_path / "mine.jsonl", photos[:6], map(script, photos[:6]))
-    model = "tests.verify.test_expected:network"
+    model = "tests.checks.test_expected:network"
     flags = "--model", model, "--imgsz", f"{WIDTH}x{HEIGHT}", "--expect", mine
     (found := tmp_path / "my.toml").write_text("# mine")
     cli("identify", weights, *flags, "-o", found, fails="--overwrite")
