@@ -43,7 +43,7 @@ def lose_a_row(model):
 
 
 def skip_an_nms_step(model):
-    step = next(node for node in model.graph.node if node.name == "postprocess/Slice_1")
+    step = next(node for node in model.graph.node if node.name == "postprocess/nms/Slice_1")
     tamper(model, step.output[0], "Mul", np.int32([0]))
 
 

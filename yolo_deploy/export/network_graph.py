@@ -10,6 +10,7 @@ from yolo_deploy.spec.spec import Spec
 from yolo_deploy.spec.tensors import NETWORK_INPUT, NETWORK_OUTPUT, NETWORK_PREFIX
 
 DATA_DEPENDENT = {"NonMaxSuppression", "NonZero", "Loop", "If", "Scan"}
+ACTIVATIONS = {"Relu", "LeakyRelu", "Clip", "Sigmoid", "HardSigmoid", "HardSwish", "Tanh"}
 ONE_IMAGE = f"{NETWORK_PREFIX}one-image"  # the scope of the nodes that hold a batch to one image
 
 
@@ -34,7 +35,12 @@ def network_graph(
         copied = op.copy(node)[0].producer()
         assert copied
         copied.name = NETWORK_PREFIX + layer_name(node)
-    for value in [*graph.initializers.values(), *(x for node in graph for x in node.outputs)]:
+        # ONNX Runtime's profiler calls a fused convolution and activation by their output's name.
+        for value in copied.outputs:
+            value.name = f"network:{layer_name(node)}"
+            if node.op_type in ACTIVATIONS and (source := copied.inputs[0]):
+                value.name = f"{source.name}+{node.op_type}"
+    for value in graph.initializers.values():
         op.copy_of(value).name = f"network:{value.name}"
 
     last = op.copy_of(graph.outputs[0])

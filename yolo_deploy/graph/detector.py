@@ -66,13 +66,14 @@ def _back(
 ) -> list[Value]:
     """The counts, boxes, scores and classes for the network's `output`, `[N, width]`."""
     check_limits(metadata)
-    op.scope = "postprocess"
+    op.scope = "postprocess/decode"
     spec, fixed = metadata.spec, metadata.fixed_thresholds
     thresholds = op.constant([list(map(float, fixed))]) if fixed else inputs[tensors.THRESHOLDS]
     conf, iou = op.split(op.Reshape(thresholds, [-1, 2, 1, 1]), [1, 1], axis=1)
 
     finite = op.LessOrEqual(op.Abs(output), FP32_MAX)
     found = decode(op, op.Where(finite, output, 0.0), conf, spec)
+    op.scope = "postprocess/nms"
     kept = nms(op, found, iou, spec, metadata.rows, for_cpu=for_cpu)
     if spec.dialect.one_per_cell and spec.candidate_count > spec.cells:
         kept = op.And(kept, _best_in_cell(op, kept, found, spec.cells))
