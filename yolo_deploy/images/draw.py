@@ -19,7 +19,9 @@ log = logging.getLogger(__name__)
 # Pillow's own font has little beyond ASCII, so the system's come first.
 FONTS = ("NotoSansCJK-Regular.ttc", "Arial Unicode.ttf", "DejaVuSans.ttf", "arial.ttf")
 GOLDEN_RATIO = 0.618034  # steps of this much keep any number of hues far apart
-SATURATIONS = (0.65, 0.5, 0.3)  # these tell apart the classes whose hues are nearest
+# Saturations and values, which tell apart the classes whose hues are nearest. None is pale.
+SHADES = ((1, 1), (1, 0.7), (0.85, 0.95))
+LUMA = (0.299, 0.587, 0.114)
 SMALLEST_TEXT = 11  # pixels
 LONGEST_SHAPE = 8  # lines and text stop growing once an image is this many times as long as wide
 MOST_ROWS = 100  # of the spots that a label tries along the side of its box
@@ -53,6 +55,8 @@ def draw_boxes(
     pen = ImageDraw.Draw(picture)
     colours = [_colour(class_id) for class_id in class_ids]
     for box, colour in reversed(list(zip(boxes, colours, strict=True))):
+        if _is_light(colour):  # which needs a dark rim to show on a bright photo
+            pen.rectangle(box, outline="black", width=line + max(1, line // 3))
         pen.rectangle(box, outline=colour, width=line)
     size, labels = lay_out_labels(picture.size, boxes, names, scores, font)
     for label, colour in zip(labels, colours, strict=True):
@@ -60,7 +64,8 @@ def draw_boxes(
             left, top, right, bottom = label.area
             pen.rectangle((left, top, right - 1, bottom - 1), fill=colour)
             middle = ((left + right) / 2, (top + bottom) / 2)
-            pen.text(middle, label.text, fill="black", font=_sized(font, size), anchor="mm")
+            ink = "black" if _is_light(colour) else "white"
+            pen.text(middle, label.text, fill=ink, font=_sized(font, size), anchor="mm")
 
 
 def check_font(font: Font | None) -> None:
@@ -161,8 +166,12 @@ def _spots(box: Box, extent: tuple[int, int], image_size: tuple[int, int]) -> ND
 
 
 def _colour(class_id: int) -> tuple[int, ...]:
-    shade = colorsys.hsv_to_rgb(class_id * GOLDEN_RATIO % 1, SATURATIONS[class_id % 3], 1)
+    shade = colorsys.hsv_to_rgb(class_id * GOLDEN_RATIO % 1, *SHADES[class_id % 3])
     return tuple(round(255 * part) for part in shade)
+
+
+def _is_light(colour: Sequence[int]) -> bool:
+    return bool(np.dot(colour, LUMA) > 128)
 
 
 @functools.lru_cache(maxsize=8)
