@@ -15,14 +15,16 @@ EXTRAS_cu13 := ,resize-cu13
 EXTRAS_cu12 := ,resize-cu12
 DEMO_ENV := .venv$(GPU:%=-%)
 DEMO := $(DEMO_ENV)/bin/yolo-deploy
-PHOTO = $$($(DEMO_ENV)/bin/python -c "import skimage; print(skimage.data_dir)")/astronaut.png
+SAMPLES = $$($(DEMO_ENV)/bin/python -c "import skimage; print(skimage.data_dir)")
+PHOTO = $(SAMPLES)/astronaut.png
 CHECKPOINT := yolo_deploy/bundled/*.safetensors
 
 # Between them, these tests touch every dependency.
 LOWEST_TESTS := tests/spec tests/images tests/video tests/datasets tests/graph tests/test_files.py \
 	tests/cli/test_predict*.py tests/cli/test_saving.py \
 	tests/runner/test_stream.py tests/passes/test_winograd*.py tests/passes/test_onnx_file.py \
-	tests/export/test_tuning*.py tests/networks/test_weights.py
+	tests/export/test_tuning*.py tests/networks/test_weights.py \
+	tests/comparing/test_report.py tests/cli/test_conventions.py tests/measure/test_bench.py
 
 .PHONY: demo test test-quick lint test-scale test-install test-node test-lowest gpu-check
 
@@ -36,6 +38,8 @@ demo: $(DEMO_ENV)/installed
 	$(DEMO) export demo/model.onnx -o demo/model.engine --images "$(PHOTO)"
 	grep -q '"parity": null' demo/model.engine.json \
 		|| $(DEMO) bench $(if $(filter cu%,$(GPU)),$(CHECKPOINT)) demo/model.engine
+	$(DEMO) compare demo/model.onnx demo/fast.onnx --images "$(SAMPLES)/*.png" \
+		--conf 0.05 --report demo/report.html
 
 test: .venv/installed
 	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile

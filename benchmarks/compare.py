@@ -30,8 +30,9 @@ from yolo_deploy.export.options import ExportOptions
 from yolo_deploy.export.source import from_checkpoint, open_source
 from yolo_deploy.export.trace import quiet
 from yolo_deploy.extras import require, versions
-from yolo_deploy.measure.footprint import cpu_name
-from yolo_deploy.measure.plots import plot_bars
+from yolo_deploy.intervals import Interval
+from yolo_deploy.measure.machine import cpu_name
+from yolo_deploy.measure.plots import Bar, plot_bars
 from yolo_deploy.runner.doctor import gpu_names
 
 ROUNDS = 30
@@ -131,11 +132,12 @@ def main(chart: str | None = None) -> None:
         )
         print(f"| {name} | {quartiles(values)} | {over_tutorial:.2f} | {over_bare:.2f} |")
     if chart:
-        plot_bars(
-            list(times),
-            {"median ms, photo to boxes": [round(median(v)) for v in times.values()]},
-            Path(chart),
-        )
+        bars = [
+            Bar(name, name.split(", ")[1], [Interval(*np.percentile(values, [50, 25, 75]))])
+            for name, values in times.items()
+        ]
+        title = "The 24-layer network, from a photo to boxes"
+        plot_bars(title, ["median ms, with the quartiles"], bars, Path(chart))
 
 
 if __name__ == "__main__":

@@ -28,7 +28,7 @@ from yolo_deploy.cli.predict import Predictor
 from yolo_deploy.export import optimize
 from yolo_deploy.extras import require, versions
 from yolo_deploy.images.preprocess import place
-from yolo_deploy.measure.footprint import cpu_name
+from yolo_deploy.measure.machine import cpu_name
 from yolo_deploy.passes.onnx_file import read_part, save
 from yolo_deploy.spec import reference
 from yolo_deploy.spec.spec import Size, Spec

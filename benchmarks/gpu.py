@@ -138,7 +138,7 @@ def report(
                     cases[name] = Case(runner, frames, load.batch, load.callers)
             with reporting(call):
                 if cases:
-                    measure(list(cases.values()), seconds, lambda done: None)
+                    measure(list(cases.values()), seconds, seconds)
                 yield from (row(call, name, case) for name, case in cases.items())
                 notes += cost_of_nms(call, cases)
     yield ""
@@ -153,7 +153,7 @@ def frames_for(size: Size, layout: str) -> list:
 
 
 def row(call: str, name: str, case: Case) -> str:
-    times = case.percentile_ms(50), case.percentile_ms(99), case.device_ms, case.host_ms
+    times = case.median_ms, case.percentile_ms(99), case.device_ms, case.host_ms
     cells = " | ".join("-" if time is None else f"{time:.2f}" for time in times)
     return f"| {call} | {name} | {cells} | {case.images_per_second:.0f} |"
 

@@ -16,7 +16,7 @@ from xml.etree import ElementTree
 from yolo_deploy import __version__
 from yolo_deploy.backends import driver
 from yolo_deploy.extras import versions
-from yolo_deploy.measure.footprint import cpu_name
+from yolo_deploy.measure.machine import cpu_name
 from yolo_deploy.runner.doctor import driver_cuda, examine, gpu_names, problems
 
 MOST_FAILURES = 5

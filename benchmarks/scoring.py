@@ -17,7 +17,7 @@ from faster_coco_eval import COCO, COCOeval_faster
 
 from benchmarks.common import interleave, quartiles
 from yolo_deploy.datasets import Sample
-from yolo_deploy.measure.accuracy import evaluate
+from yolo_deploy.measure.accuracy import accuracy_of
 from yolo_deploy.measure.evaluation import best_conf, operating_point
 from yolo_deploy.spec.reference import Found
 
@@ -77,7 +77,7 @@ def as_coco(samples: list[Sample], found: list[Found], classes: int) -> tuple[CO
 
 def ours(samples: list[Sample], found: list[Found], classes: int) -> list[float]:
     """Each class's COCO AP, after the two VOC forms and the thresholds."""
-    accuracy = evaluate(samples, [str(label) for label in range(classes)], found)
+    accuracy = accuracy_of(samples, [str(label) for label in range(classes)], found)
     assert min(accuracy.map_11point, accuracy.map_area) > 0
     for conf in (0.25, best_conf(accuracy.pooled)):
         operating_point(accuracy, conf)

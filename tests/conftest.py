@@ -9,6 +9,7 @@ import yolo_deploy
 from tests import swatches
 from tests.every_backend import backend, built_engines, open_runner  # noqa: F401
 from tests.helpers import Result, write_scenes
+from tests.measure.clock import machine  # noqa: F401
 from tests.standin.fixture import standin, standin_onnxruntime, standin_torch  # noqa: F401
 from yolo_deploy.runner.doctor import gpu_names
 

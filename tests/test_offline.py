@@ -77,6 +77,7 @@ for command in [
     "verify voc-mobilenetv4.onnx --against voc-mobilenetv4.onnx --runtime openvino",
     "predict voc-mobilenetv4.onnx cat.png --save out",
     "bench voc-mobilenetv4.onnx --runtime onnxruntime,openvino --seconds 0 --plot b.png",
+    "compare swatches.onnx q.onnx --data voc --seconds 0 --max-slowdown inf --report r.html",
     "train --data voc -o t.safetensors --backbone test_resnet --no-pretrained --epochs 1",
     "eval t.safetensors --data voc",
     "identify t.safetensors --data voc --max-images 2",

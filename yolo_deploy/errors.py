@@ -35,6 +35,22 @@ class InputError(YoloDeployError):
     """Something that the caller gave is wrong: an image, a file, a model or an option."""
 
 
+class UsageError(InputError):
+    """An option is wrong, whatever the files hold. A command then ends with status 2."""
+
+
+class CheckError(InputError):
+    """A model ran, and failed a check or a gate.
+
+    Attributes:
+        worst_images: For a precision that is too low, the photos with the largest errors.
+        keep_fp32: For such a precision, the layers that add the most error, as patterns.
+    """
+
+    worst_images: Sequence[str] = ()
+    keep_fp32: Sequence[str] = ()
+
+
 class RuntimeFailure(YoloDeployError):
     """The input was fine, but a runtime, a device or a package failed or is missing."""
 

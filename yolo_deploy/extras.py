@@ -26,6 +26,7 @@ EXTRA_OF = {
     "cuda.bindings.runtime": "gpu",
     "numba_cuda": "resize-cu13",
     "matplotlib.figure": "plot",
+    "jinja2": "plot",
 }
 DISTRIBUTIONS = (
     "torch", "onnxruntime", "onnxruntime-gpu", "openvino", "tensorrt", "tensorrt-cu12",

@@ -6,6 +6,8 @@ import statistics
 import time
 from collections.abc import Callable, Sequence
 
+OnStep = Callable[[str, float], None]  # what is being done, and the share of it that is over
+
 
 def interleave(
     calls: Sequence[Callable[[], object]],
@@ -14,6 +16,7 @@ def interleave(
     turn_seconds: float = 0.0,
     *,
     pause_seconds: float = 0.0,
+    enough: Callable[[float], bool] = lambda elapsed: False,
     on_round: Callable[[float], None] = lambda done: None,
 ) -> list[list[float]]:
     """Return each call's median seconds in each round.
@@ -24,9 +27,10 @@ def interleave(
     Args:
         calls: What to time.
         rounds: The least number of rounds.
-        seconds: The least time to go on for.
+        seconds: How long to go on for.
         turn_seconds: A turn repeats its call for this long, and makes it at least once.
         pause_seconds: A wait before each turn, in which the last runtime's threads stop spinning.
+        enough: Given the seconds so far, says whether to stop before `seconds` are over.
         on_round: Called after each round with the share of the timing that is done.
     """
     medians: list[list[float]] = [[] for _ in calls]
@@ -37,7 +41,8 @@ def interleave(
                 time.sleep(pause_seconds)
             medians[index].append(statistics.median(repeat(calls[index], turn_seconds)))
         elapsed = time.perf_counter() - start
-        done = min(len(medians[0]) / rounds, elapsed / seconds if seconds else 1, 1)
+        timed = 1 if elapsed >= seconds or enough(elapsed) else elapsed / seconds
+        done = min(len(medians[0]) / rounds, timed)
         on_round(done)
     return medians
 

@@ -1,4 +1,6 @@
-import numpy as np
+import re
+import shutil
+
 import pytest
 from PIL import Image
 
@@ -25,26 +27,32 @@ def test_bench_reports_a_consistent_sweep(cli, swatch_checkpoint, swatch_onnx, t
     assert Image.open(tmp_path / "b.png").width > 300
 
 
-def test_the_figures_follow_from_the_times(cli, swatch_checkpoint, swatch_onnx, monkeypatch):
-    def measure(cases, seconds, on_round):
-        for case, slowest in zip(cases, (0.4, 0.1), strict=True):
-            case.latencies = np.linspace(0, slowest, 101).tolist()
-            case.elapsed, case.stage_seconds = 10.1, [1, 6, 1]
+def test_one_table_fits_and_tells_models_of_one_name_apart(cli, machine, swatch_onnx, tmp_path):
+    models = [tmp_path / run / "weights" / "best.onnx" for run in ("first", "second")]
+    for model in models:
+        model.parent.mkdir(parents=True)
+        shutil.copy(swatch_onnx, model)
+    machine.cost = {100: 0.25}
+    flags = "--runtime", "onnxruntime,openvino", "--batch", "1,64", "--frame-size", "640x360"
+    header, table, notes = cli("bench", *models, *flags).out.split("\n\n")
+    assert "generated frames of 640x360" in header
+    assert max(map(len, table.splitlines())) <= 80
+    assert re.findall(r"^(.+) \((\w+) cpu fp32", table, re.M) == [
+        (f"{run}/weights/best.onnx", runtime)
+        for run in ("first", "second")
+        for runtime in ("onnxruntime", "openvino")
+    ]
+    last = "64 1 16000 16000-16000 - - 4.00 1.00x 0.97-1.03"
+    assert table.splitlines()[-1].split() == last.split()
+    assert "The speed-up is over first/weights/best.onnx (onnxruntime" in notes
 
-    monkeypatch.setattr("yolo_deploy.measure.bench.measure", measure)
-    monkeypatch.setattr("yolo_deploy.measure.bench.footprint", lambda *_: Footprint(1.0, None))
-    flags = "--batch", 3, "--device", "cpu", "--json"
-    _, result = cli("bench", *swatch_checkpoint, swatch_onnx, *flags).json["results"]
-    keys = "p50_ms", "p90_ms", "p99_ms", "speedup", "images_per_second"
-    assert [result[key] for key in keys] == pytest.approx([50, 90, 99, 4, 30])
-    assert result["stage_shares"] == {"prepare": 0.125, "infer": 0.75, "finish": 0.125}
 
-
-def test_bench_prints_tables(cli, swatch_onnx, photos):
-    flags = "--runtime", "onnxruntime,openvino", "--images", photos["cat"], "--seconds", 0
-    printed = cli("bench", swatch_onnx, *flags).out
-    assert all(word in printed for word in ("openvino cpu fp32", "451x300", "p99 ms", "Hardware"))
-    cli("bench", swatch_onnx, "--batch", 0, fails="--batch")
+def test_a_profile_of_photos_has_every_stage(cli, swatch_onnx, photos):
+    printed = cli("bench", swatch_onnx, "--images", photos["cat"], "--seconds", 0, "--profile").out
+    assert "1 photo of 451x300" in printed
+    stages = re.findall(r"^([a-zA-Z]+) +\d+\.\d\d +[\d.]+%$", printed, re.M)
+    assert stages[:6] == ["reading", "resize", "normalise", "network", "decode", "NMS"]
+    assert "slowest layers" in printed
 
 
 def test_bench_times_a_gpu_apart_from_the_host(cli, standin, swatch_onnx, tmp_path, monkeypatch):
@@ -59,5 +67,5 @@ def test_bench_times_a_gpu_apart_from_the_host(cli, standin, swatch_onnx, tmp_pa
         *[("tensorrt", 1), ("tensorrt", 2)],
     ]
     assert results[2]["host_ms"] == max(results[2]["p50_ms"] - 1, 0)
-    assert "device ms" in cli("bench", engine, "--seconds", 0).out
+    assert "device 1.00 ms" in cli("bench", engine, "--seconds", 0).out
     cli("bench", engine, "--runtime", "openvino", fails="openvino runs an .onnx file")

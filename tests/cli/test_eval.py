@@ -4,6 +4,7 @@ import shutil
 import pytest
 from PIL import Image
 
+import yolo_deploy
 from tests.helpers import annotation
 
 pytestmark = pytest.mark.slow
@@ -81,3 +82,21 @@ def test_each_runtime_is_scored(cli, swatch_onnx, scenes):
         ("onnxruntime", 1),
         ("openvino", 1),
     ]
+
+
+def test_models_of_one_name_are_told_apart_in_80_columns(cli, swatch_onnx, scenes, tmp_path):
+    models = [tmp_path / str(run) / "m.onnx" for run in range(5)]
+    for model in models:
+        model.parent.mkdir()
+        model.symlink_to(swatch_onnx)
+    flags = "--data", scenes, "--threads", 1, "--plot", tmp_path / "p.svg"
+    printed = cli("eval", *models, *flags).out.splitlines()
+    assert [line.split()[1] for line in printed[:5]] == [f"{run}/m.onnx" for run in range(5)]
+    assert max(map(len, printed[5:])) <= 80
+    chart = (tmp_path / "p.svg").read_text()
+    assert all(words in chart for words in ("4/m.onnx", "95% interval", "on 48 images", "core"))
+
+
+def test_evaluate_in_python(swatch_onnx, scenes):
+    result = yolo_deploy.evaluate(str(swatch_onnx), str(scenes), threads=1)
+    assert (result.map_11point, result.map_area, result.default.f1) == (1, 1, 1)

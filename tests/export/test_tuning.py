@@ -132,16 +132,15 @@ def test_a_small_lead_keeps_the_plain_export_and_is_explained(
     assert f"its lead over {plain}" in " ".join(printed.split())
 
 
-@pytest.mark.parametrize(("swing", "repeats"), [(1.01, 1), (2, 4)])
-def test_noise_makes_the_timing_longer(optimize, swatch_onnx, tmp_path, swing, repeats):
-    batches = []
-
-    def timer(runners, images, batch):
-        batches.append(batch)
-        return [[1.0] * 10] + [[swing, 1 / swing] * 5] * (len(runners) - 1)
-
-    optimize(swatch_onnx, tmp_path / "m.onnx", device="cpu", batch=2, timer=timer)
-    assert batches == [2] * repeats
+@pytest.mark.parametrize(("noise", "least", "most"), [(0, 1, 1.2), (1, 4, 4.5)])
+def test_noise_makes_the_timing_longer(
+    optimize, machine, swatch_onnx, tmp_path, noise, least, most
+):
+    machine.noise = noise
+    rows = optimize(swatch_onnx, tmp_path / "m.onnx", device="cpu", timer=None).candidates
+    assert least <= machine.now / len(rows) < most
+    assert rows[0].chosen
+    assert all(row.speedup_interval[0] < 1 < row.speedup_interval[1] for row in rows[1:])
 
 
 def spoil_tiles(monkeypatch, smallest):

@@ -45,6 +45,8 @@ def test_the_public_names():
         "Frame",
         "identify",
         "Identified",
+        *("bench", "Benchmark", "evaluate", "Evaluation"),
+        *("verify", "CheckError", "compare", "ModelComparison"),
     }
     assert set(yolo_deploy.__all__) == public
     assert all(hasattr(yolo_deploy, name) for name in public)
@@ -71,7 +73,7 @@ def test_to_dict_is_json():
 def test_drawing_marks_the_edges_of_a_copy():
     frame = np.full((160, 200, 3), (9, 0, 0), np.uint8)
     drawn = np.asarray(found.draw(frame, color="bgr"))
-    assert drawn[100, 40].max() == drawn[150, 80].max() == 255
+    assert drawn[100, 40].max() == drawn[150, 80].max() > 150
     assert drawn[100, 80].tolist() == [0, 0, 9]
     assert frame.max() == 9
     with pytest.raises(YoloDeployError, match="200x160"):
@@ -84,6 +86,14 @@ class Tensor:
 
     def __dlpack__(self, **options):
         return self._array.__dlpack__(**options)
+
+
+@pytest.mark.parametrize("class_id", range(80))
+def test_a_box_stands_out_on_a_white_photo(class_id):
+    one = replace(found[0], class_id=np.int32([class_id]))
+    edge = np.asarray(one.draw(np.full((160, 200, 3), 255, np.uint8)))[120, 36:46] / 255
+    luminance = edge**2.2 @ [0.2126, 0.7152, 0.0722]
+    assert 1.05 / (luminance.min() + 0.05) > 2.5  # the contrast ratio of WCAG
 
 
 def test_every_kind_of_image_is_drawn_alike_and_left_unchanged():

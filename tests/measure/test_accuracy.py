@@ -10,7 +10,7 @@ from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
 
 from yolo_deploy.datasets import Sample, read_labels
-from yolo_deploy.measure.accuracy import PAIRS_AT_ONCE, evaluate
+from yolo_deploy.measure.accuracy import PAIRS_AT_ONCE, accuracy_of
 from yolo_deploy.spec.reference import Found
 
 A, B, C, NOWHERE = ([x, 0, x + 10, 10] for x in (0, 20, 40, 60))
@@ -31,7 +31,7 @@ def test_worked_example():
     # Precision is 1 up to recall 0.5, and 2/4 at recall 1.
     boxes = np.array([A, A, C, NOWHERE, [20, 0, 30, 5]])
     found = Found(boxes, np.array([0.9, 0.8, 0.7, 0.6, 0.5]), np.zeros(5, int))
-    result = evaluate([sample([A, B, C], "xxx", [False, False, True])], "xy", [found])
+    result = accuracy_of([sample([A, B, C], "xxx", [False, False, True])], "xy", [found])
     assert list(result.curves) == ["x"]
     assert result.map_11point == pytest.approx((6 * 1 + 5 * 0.5) / 11)
     assert result.map_area == pytest.approx(0.75)
@@ -39,7 +39,7 @@ def test_worked_example():
 
 def test_a_class_that_is_never_found_counts_as_zero():
     found = Found(np.array([A]), np.array([0.9]), np.array([0]))
-    result = evaluate(
+    result = accuracy_of(
         [sample([A, B], "xy"), sample([], "")], "xy", [found, Found(*(f[:0] for f in found))]
     )
     assert (result.map_11point, result.map_area) == (0.5, 0.5)
@@ -48,26 +48,26 @@ def test_a_class_that_is_never_found_counts_as_zero():
 def test_what_lies_in_a_crowd_counts_neither_way():
     crowd = replace(sample([A, [15, 0, 55, 10]], "xx", [False, True]), crowd_rows=(1,))
     found = Found(np.array([B, C, NOWHERE, A]), np.array([0.9, 0.8, 0.7, 0.6]), np.zeros(4, int))
-    assert evaluate([crowd], "x", [found]).curves["x"].precision.tolist() == [0, 0.5]
+    assert accuracy_of([crowd], "x", [found]).curves["x"].precision.tolist() == [0, 0.5]
 
 
 def test_the_order_of_the_images_does_not_decide_between_equal_scores():
     samples = [replace(sample([A], "x"), image=Path(name)) for name in "ab"]
     found = [Found(np.array([box]), np.array([0.5]), np.array([0])) for box in (NOWHERE, A)]
     for step in (1, -1):
-        assert evaluate(samples[::step], "x", found[::step]).map_area == 0.25
+        assert accuracy_of(samples[::step], "x", found[::step]).map_area == 0.25
 
 
 def test_a_model_that_finds_nothing_scores_zero():
     nothing = Found(np.zeros((0, 4), np.float32), np.zeros(0, np.float32), np.zeros(0, np.int32))
-    result = evaluate([sample([A], "x")], "x", [nothing])
+    result = accuracy_of([sample([A], "x")], "x", [nothing])
     assert (result.map_11point, result.map_area, result.map_50_95) == (0, 0, 0)
 
 
 def test_a_box_that_is_not_finite_finds_nothing_in_any_image():
     boxes = np.array([[0, 0, np.nan, 10], [-np.inf, 0, np.inf, 10], [np.nan] * 4, A])
     found = Found(boxes, np.array([0.9, 0.8, 0.7, 0.6]), np.zeros(4, int))
-    result = evaluate([sample([A], "x")] * 2, "x", [found, found.rows(np.s_[:0])])
+    result = accuracy_of([sample([A], "x")] * 2, "x", [found, found.rows(np.s_[:0])])
     assert result.pooled.precision.tolist() == [0, 0, 0, 0.25]
     assert result.map_50_95 == pytest.approx(0.25 * 51 / 101)
 
@@ -76,7 +76,7 @@ def test_a_crowded_image_is_not_held_as_all_its_pairs():
     count = 1500
     found = Found(np.tile(np.float32(A), (count, 1)), np.ones(count), np.zeros(count, int))
     tracemalloc.start()
-    result = evaluate([sample([A] * count, "x" * count)], "x", [found])
+    result = accuracy_of([sample([A] * count, "x" * count)], "x", [found])
     coco = result.map_50_95
     _, peak = tracemalloc.get_traced_memory()
     tracemalloc.stop()
@@ -129,7 +129,7 @@ def test_the_curves_agree_with_a_plain_loop(seed):
     expected.sort(key=lambda outcome: (-outcome[0], outcome[1]))
 
     order = rng.permutation(40)
-    result = evaluate([samples[at] for at in order], "xyz", [results[at] for at in order])
+    result = accuracy_of([samples[at] for at in order], "xyz", [results[at] for at in order])
     curves = {(0,): result.curves["x"], (1,): result.curves["y"], (0, 1, 2): result.pooled}
     for labels, curve in curves.items():
         scores, _, hits = zip(*(each for each in expected if each[1] in labels), strict=True)
@@ -175,7 +175,7 @@ def test_it_agrees_with_pycocotools(seed, tmp_path):
         step()
 
     samples = read_labels(path)
-    ours = evaluate(samples, names, [found[each.image.name] for each in samples])
+    ours = accuracy_of(samples, names, [found[each.image.name] for each in samples])
     assert 0.01 < theirs.stats[0] < 0.9
     assert ours.map_50_95 == pytest.approx(theirs.stats[0], abs=1e-12)
     by_category = theirs.eval["precision"][..., 0, -1].mean(axis=(0, 1))
@@ -219,4 +219,29 @@ def test_the_area_form_agrees_with_pycocotools():
     for step in (theirs.evaluate, theirs.accumulate, theirs.summarize):
         step()
     assert 0.3 < theirs.stats[1] < 0.9
-    assert evaluate(samples, "abc", results).map_area == pytest.approx(theirs.stats[1], abs=0.01)
+    assert accuracy_of(samples, "abc", results).map_area == pytest.approx(theirs.stats[1], abs=0.01)
+
+
+def random_results(seed, images=12):
+    """Many of these boxes hit, some objects are found twice, and some are difficult."""
+    rng, places = np.random.default_rng(seed), np.array([A, B, C], float)
+    samples, found = [], []
+    for _ in range(images):
+        count = rng.integers(4)
+        labels = rng.choice(list("xyz"), count, p=[0.6, 0.35, 0.05]).tolist()
+        samples.append(sample(places[:count], labels, rng.random(count) < 0.1))
+        scores = np.sort(rng.random(5))[::-1]
+        found.append(Found(places[rng.integers(3, size=5)], scores, rng.integers(3, size=5)))
+    return samples, found
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_a_resampled_map_is_that_of_the_repeated_images(seed):
+    samples, found = random_results(seed)
+    accuracy = accuracy_of(samples, "xyz", found)
+    picks = np.random.default_rng(seed).integers(len(samples), size=(5, len(samples)))
+    draws = np.array([np.bincount(each, minlength=len(samples)) for each in picks], float)
+    for picked, row in zip(picks, accuracy.resampled(draws), strict=True):
+        again = accuracy_of([samples[n] for n in picked], "xyz", [found[n] for n in picked])
+        aps = [again.curves[x].ap_11point if x in again.curves else np.nan for x in accuracy.curves]
+        np.testing.assert_allclose(row, [*aps, again.map_11point])

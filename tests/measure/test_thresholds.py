@@ -5,7 +5,7 @@ import pytest
 from msgspec import structs
 
 from yolo_deploy.datasets import Sample
-from yolo_deploy.measure.accuracy import evaluate
+from yolo_deploy.measure.accuracy import accuracy_of
 from yolo_deploy.measure.evaluation import ThresholdSearch
 from yolo_deploy.spec.reference import Found
 from yolo_deploy.spec.spec import Dialect
@@ -22,7 +22,7 @@ def run(scores, hits, tested, conf):
         for score, hit in zip(scores, hits, strict=True)
     ]
     found = [Found(*(a[: int(t > conf)] for a in f)) for f, t in zip(found, tested, strict=True)]
-    return evaluate([sample] * len(found), "a", found)
+    return accuracy_of([sample] * len(found), "a", found)
 
 
 def f1_by_counting(hits, tested, conf):

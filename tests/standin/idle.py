@@ -27,6 +27,9 @@ class NoNetwork(CudaBackend):
     def load(self, model):
         pass
 
+    def layer_seconds(self, images, thresholds, slot, runs):
+        return []
+
     def create_batches(self, slot):
         sizes = graph_sizes(slot.max_batch)
         batches = [FixedBatch(slot, size, lambda: None) for size in sizes]

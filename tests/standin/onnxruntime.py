@@ -51,6 +51,9 @@ class InferenceSession:
             raise RuntimeError("cuDNN is unavailable for CUDA Execution Provider")
         return self._session.run(output_names, input_feed)
 
+    def end_profiling(self):
+        return self._session.end_profiling()  # with no kernels, as from a build without CUPTI
+
     def io_binding(self):
         return IOBinding()
 

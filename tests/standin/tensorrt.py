@@ -11,6 +11,7 @@ from types import SimpleNamespace
 from tests.standin.onnxruntime import run_on_device
 from yolo_deploy.backends import driver
 from yolo_deploy.backends.onnx_runtime import open_session
+from yolo_deploy.extras import require
 
 BuilderFlag = enum.IntEnum("BuilderFlag", "TF32 REQUIRE_USER_ALLOCATION")
 NetworkFlag = enum.IntEnum("NetworkFlag", {"STRONGLY_TYPED": 5})
@@ -23,12 +24,18 @@ class ILogger:
     Severity = enum.IntEnum("Severity", "INTERNAL_ERROR ERROR WARNING")
 
 
+class IProfiler:
+    def report_layer_time(self, layer_name, ms):
+        raise NotImplementedError
+
+
 def module(cuda, *, rtx):
     """One library, as its Python module shows it."""
     library = SimpleNamespace(
         __spec__=ModuleSpec("tensorrt", None),
         __version__="1.7.0" if rtx else "10.3.0",
         ILogger=ILogger,
+        IProfiler=IProfiler,
         BuilderFlag=BuilderFlag,
         NetworkDefinitionCreationFlag=NetworkFlag,
         OnnxParser=OnnxParser,
@@ -137,7 +144,7 @@ class Runtime(WithLogger):
         if self._state.rtx and here not in (targets or ["SM86", "SM120"]):  # never Turing unasked
             self._logger.log(ILogger.Severity.ERROR, "Compute capability does not match.")
             return None
-        return ICudaEngine(self._state, self._logger, profiles, open_session(graph, threads=1))
+        return ICudaEngine(self._state, self._logger, profiles, graph)
 
 
 class IRuntimeConfig:
@@ -151,7 +158,8 @@ class IRuntimeConfig:
 class ICudaEngine:
     device_memory_size_v2 = SCRATCH_BYTES
 
-    def __init__(self, state, logger, profiles, session):
+    def __init__(self, state, logger, profiles, graph):
+        session, self._graph = open_session(graph, threads=1), graph
         self._state, self._logger, self._profiles, self._session = state, logger, profiles, session
         self._ports = {port.name: port for port in session.get_inputs() + session.get_outputs()}
         self._device, self._scratch_users = state.cuda.device, {}
@@ -186,6 +194,8 @@ class ICudaEngine:
 
 
 class IExecutionContext:
+    profiler = None
+
     def __init__(self, engine):
         self._engine, self._cuda = engine, engine._state.cuda
         self._shapes, self._addresses, self._profile, self._scratch = {}, {}, 0, None
@@ -240,6 +250,10 @@ class IExecutionContext:
             context()._compute()
 
         cuda.enqueue(stream_handle, compute)
+        if self.profiler:
+            cuda.require(cuda.capturing is None, "a profiler waits for the stream")
+            for node in require("onnx").load_from_string(engine._graph).graph.node:
+                self.profiler.report_layer_time(node.name, 1.0 if node.op_type == "Conv" else 0.01)
         return True
 
     def _compute(self):

@@ -15,7 +15,7 @@ from tests.standin.driver import Library
 from yolo_deploy.backends import driver as our_driver
 from yolo_deploy.extras import require
 
-RUNNING = ["Runtime", "ICudaEngine", "IExecutionContext"]
+RUNNING = ["Runtime", "ICudaEngine", "IExecutionContext", "IProfiler"]
 BUILDING = ["Builder", "IBuilderConfig", "IOptimizationProfile", "ITimingCache", "OnnxParser"]
 RTX_ONLY = {"is_stream_capturable", "create_runtime_config"}
 

@@ -40,12 +40,12 @@ def pretend_maps(patch, *values):
     """Make the epochs score these mAPs. An exception among them is raised in its turn."""
     remaining = iter(values)
 
-    def evaluate(*_):
+    def accuracy_of(*_):
         if isinstance(value := next(remaining), BaseException):
             raise value
-        return SimpleNamespace(map_11point=value, pooled=Curve.of(np.zeros(0), np.zeros(0), 1))
+        return SimpleNamespace(map_11point=value, pooled=Curve.of(*[np.zeros(0)] * 3, 1))
 
-    patch.setattr(run, "evaluate", evaluate)
+    patch.setattr(run, "accuracy_of", accuracy_of)
 
 
 def test_the_best_epoch_is_kept_through_an_interruption(cli, data, tmp_path, monkeypatch):

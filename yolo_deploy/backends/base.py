@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from yolo_deploy.backends.gpu_frames import GpuFrame
-from yolo_deploy.errors import InputError
+from yolo_deploy.errors import UsageError
 from yolo_deploy.images.read import Pixels
 from yolo_deploy.spec.metadata import Metadata, check_count
 from yolo_deploy.spec.tensors import IMAGES, THRESHOLDS, Outputs
@@ -19,6 +19,7 @@ from yolo_deploy.spec.tolerances import LIMITS
 # RGB `[H, W, 3]`. It has the graph's input size, unless `Backend.resizes` is set.
 InputImage = Pixels | GpuFrame
 Thresholds = NDArray[np.float32]  # `[N, 2]`: each image's conf and iou
+LayerSeconds = dict[str, float]  # of one run, in running order, under the runtime's own names
 
 
 @dataclass(frozen=True)
@@ -37,10 +38,10 @@ class RunOptions:
     def __post_init__(self) -> None:
         is_device = isinstance(self.device, str) and re.fullmatch(r"cpu|cuda(:\d+)?", self.device)
         if self.device is not None and not is_device:
-            raise InputError(f"device must be cpu, cuda or cuda:N, not {self.device!r}")
+            raise UsageError(f"device must be cpu, cuda or cuda:N, not {self.device!r}")
         if self.precision not in (None, *LIMITS):
             known = ", ".join(LIMITS)
-            raise InputError(f"precision must be one of {known}, not {self.precision!r}")
+            raise UsageError(f"precision must be one of {known}, not {self.precision!r}")
         check_count("concurrency", self.concurrency)
         if self.threads is not None:
             check_count("threads", self.threads)
@@ -91,6 +92,15 @@ class Backend(ABC):
         A backend on the CPU returns None.
         """
         return None
+
+    @abstractmethod
+    def layer_seconds(
+        self, images: Sequence[Pixels], thresholds: Thresholds, slot: int, runs: int
+    ) -> list[LayerSeconds]:
+        """Run a batch of the graph's input size several times, under the runtime's own profiler.
+
+        A runtime that keeps only the mean of its runs gives one report.
+        """
 
     def close(self) -> None:  # noqa: B027
         """Free what the garbage collector cannot."""

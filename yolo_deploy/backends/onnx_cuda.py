@@ -6,7 +6,7 @@ the next capture overwrites. Each session has a copy of the weights, so there ar
 """
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
@@ -14,10 +14,12 @@ from typing import Any
 import numpy as np
 
 from yolo_deploy.backends import driver
+from yolo_deploy.backends.base import LayerSeconds, Thresholds
 from yolo_deploy.backends.cuda_backend import Bindings, CudaBackend, FixedBatch, Slot, capture_lock
-from yolo_deploy.backends.onnx_runtime import CUDA, open_session, try_convolution
+from yolo_deploy.backends.onnx_runtime import CUDA, open_session, profile_session, try_convolution
 from yolo_deploy.errors import RuntimeFailure
 from yolo_deploy.extras import install_command, require, versions
+from yolo_deploy.images.read import Pixels
 
 
 class OnnxRuntimeCudaBackend(CudaBackend):
@@ -49,6 +51,13 @@ class OnnxRuntimeCudaBackend(CudaBackend):
     def create_batches(self, slot: Slot) -> list[FixedBatch]:
         return [self._fixed_batch(slot, size) for size in sorted({1, self.metadata.max_batch})]
 
+    def layer_seconds(
+        self, images: Sequence[Pixels], thresholds: Thresholds, slot: int, runs: int
+    ) -> list[LayerSeconds]:
+        with self.cuda.current(), capture_lock:
+            feed = self.feed(images, thresholds)
+            return profile_session(self._opener(len(images)), feed, runs, on_gpu=True)
+
     def _fixed_batch(self, slot: Slot, size: int) -> FixedBatch:
         try:
             return self._start(slot, size, graph=True)
@@ -58,17 +67,17 @@ class OnnxRuntimeCudaBackend(CudaBackend):
         self.warn_no_graph(reason)
         return batch
 
-    def _start(self, slot: Slot, size: int, graph: bool) -> FixedBatch:
-        options = {
-            "user_compute_stream": slot.stream.pointer,
-            "enable_cuda_graph": int(graph),
-            # Turning TF32 off also turns off Tensor Cores for FP16, and TF32 is as precise as FP16.
-            "use_tf32": int(self.metadata.precision == "fp16"),
-            "arena_extend_strategy": "kSameAsRequested",  # the shapes never change
-        }
-        opener = functools.partial(
+    def _opener(self, size: int, **options: object) -> Callable[..., Any]:
+        # Turning TF32 off also turns off Tensor Cores for FP16, and TF32 is as precise as FP16.
+        options["use_tf32"] = int(self.metadata.precision == "fp16")
+        options["arena_extend_strategy"] = "kSameAsRequested"  # the shapes never change
+        return functools.partial(
             open_session, self.path, self.cuda.index, threads=1, batch=size, cuda_options=options
         )
+
+    def _start(self, slot: Slot, size: int, graph: bool) -> FixedBatch:
+        stream = slot.stream.pointer
+        opener = self._opener(size, user_compute_stream=stream, enable_cuda_graph=int(graph))
         session = _Session(slot, size, graph)
         try:
             with capture_lock:  # opening waits for the whole GPU, and the first run captures

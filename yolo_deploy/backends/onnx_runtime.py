@@ -1,17 +1,22 @@
 """ONNX Runtime: opening a session, and running it on the CPU."""
 
+import json
 import sys
-from collections.abc import Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import redirect_stdout
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from yolo_deploy.backends.base import Backend, InputImage, RunOptions, Thresholds
+from yolo_deploy.backends.base import Backend, InputImage, LayerSeconds, RunOptions, Thresholds
 from yolo_deploy.cores import default_threads
 from yolo_deploy.errors import RuntimeFailure
 from yolo_deploy.extras import require
+from yolo_deploy.files import scratch_folder
+from yolo_deploy.images.read import Pixels
 from yolo_deploy.spec.metadata import Metadata
 from yolo_deploy.spec.tensors import OUTPUTS, Outputs
 
@@ -36,6 +41,7 @@ def open_session(
     eight_bit_weights: bool = False,
     batch: int | None = None,
     cuda_options: Mapping[str, object] | None = None,
+    profile_to: Path | None = None,
 ) -> Any:
     """An `InferenceSession` on the CPU, or on the GPU of this index and nowhere else.
 
@@ -56,6 +62,8 @@ def open_session(
         options.add_session_config_entry("session.x64quantprecision", "1")
     if batch:
         options.add_free_dimension_override_by_name(BATCH_AXIS, batch)
+    if profile_to:
+        options.enable_profiling, options.profile_file_prefix = True, str(profile_to)
     provider: tuple[str, dict[str, object]] = (CPU, {})
     if gpu is not None:
         with redirect_stdout(sys.stderr):  # it prints what it cannot find
@@ -75,6 +83,38 @@ def try_convolution(gpu: int | None = None) -> None:
         session.run(None, {"x": np.ones((1, 1, 1, 1), np.float32)})
 
 
+def profile_session(
+    opener: Callable[..., Any], feed: Mapping[str, object], runs: int, *, on_gpu: bool = False
+) -> list[LayerSeconds]:
+    """Profile a session of its own, since one that profiles is slower in every call."""
+    with scratch_folder() as folder, RuntimeFailure.explaining("ONNX Runtime failed", Exception):
+        session = opener(profile_to=folder / "profile")
+        try:
+            for _ in range(runs):
+                session.run(None, feed)
+        finally:
+            file = Path(session.end_profiling())
+        return layers_in(json.loads(file.read_bytes()), on_gpu)
+
+
+def layers_in(events: Iterable[Mapping[str, Any]], on_gpu: bool) -> list[LayerSeconds]:
+    """Each run's layers, from the events of a profile.
+
+    On a GPU a node's own event times only its launch, so its kernels count in its place. Only a
+    build with CUPTI reports those.
+    """
+    runs: list[LayerSeconds] = [defaultdict(float)]
+    for event in events:
+        details = event.get("args", {})
+        if event["name"] == "model_run":
+            runs.append(defaultdict(float))
+        # The nodes inside a loop have events of their own.
+        elif event["cat"] == ("Kernel" if on_gpu else "Node") and details.get("op_name") != "Loop":
+            name = details.get("parent_name") or event["name"]
+            runs[-1][name.removesuffix("_kernel_time")] += event["dur"] / 1e6
+    return [dict(run) for run in runs if run]
+
+
 class OnnxRuntimeBackend(Backend):
     """One session on the CPU, which every slot shares."""
 
@@ -82,9 +122,10 @@ class OnnxRuntimeBackend(Backend):
 
     def __init__(self, path: Path, metadata: Metadata, settings: RunOptions) -> None:
         super().__init__(path, metadata, settings)
-        self.session = open_session(
-            path, threads=settings.threads, eight_bit_weights=metadata.eight_bit_weights
+        self._open = partial(
+            open_session, path, None, settings.threads, eight_bit_weights=metadata.eight_bit_weights
         )
+        self.session = self._open()
 
     @classmethod
     def probe(cls, package: str) -> str:
@@ -97,3 +138,8 @@ class OnnxRuntimeBackend(Backend):
         except Exception as error:  # ONNX Runtime's errors have no common base class
             cause = str(error).strip() or type(error).__name__
             raise RuntimeFailure(f"ONNX Runtime failed: {cause}") from error
+
+    def layer_seconds(
+        self, images: Sequence[Pixels], thresholds: Thresholds, slot: int, runs: int
+    ) -> list[LayerSeconds]:
+        return profile_session(self._open, self.feed(images, thresholds), runs)

@@ -11,10 +11,11 @@ from typing import Any
 
 import openvino as ov  # type: ignore[import-untyped]
 
-from yolo_deploy.backends.base import Backend, InputImage, RunOptions, Thresholds
+from yolo_deploy.backends.base import Backend, InputImage, LayerSeconds, RunOptions, Thresholds
 from yolo_deploy.cores import default_threads
 from yolo_deploy.errors import RuntimeFailure
 from yolo_deploy.fork import never_free
+from yolo_deploy.images.read import Pixels
 from yolo_deploy.spec.decoded import RAW_OUTPUT
 from yolo_deploy.spec.metadata import Metadata
 from yolo_deploy.spec.tensors import (
@@ -39,27 +40,9 @@ class OpenVinoBackend(Backend):
 
     def __init__(self, path: Path, metadata: Metadata, settings: RunOptions) -> None:
         super().__init__(path, metadata, settings)
-        lowered = settings.precision == "bf16"
-        network_end = RAW_OUTPUT if metadata.spec.dialect.decoded else NETWORK_OUTPUT
+        self.path = path
         _keep_thread_pool()
-        core = _core()
-        config = {
-            "PERFORMANCE_HINT": "LATENCY",
-            "INFERENCE_NUM_THREADS": settings.threads or default_threads() or 0,
-            "ENABLE_CPU_PINNING": False,  # the cores are shared with the application
-            "DYNAMIC_QUANTIZATION_GROUP_SIZE": 0,
-        }
-        with RuntimeFailure.explaining(f"OpenVINO cannot load {path}", RuntimeError):
-            model = core.read_model(path)
-            stages = (
-                zip(_cut(model, network_end), ("f32", "bf16", "f32"), strict=True)
-                if lowered
-                else [(model, "f32")]
-            )
-            compiled = [
-                core.compile_model(stage, "CPU", config | {"INFERENCE_PRECISION_HINT": precision})
-                for stage, precision in stages
-            ]
+        compiled = self._compile()
         self.requests = [
             [stage.create_infer_request() for stage in compiled]
             for _ in range(settings.concurrency)
@@ -76,15 +59,48 @@ class OpenVinoBackend(Backend):
             return f"{version}, {'with' if has_bf16() else 'without'} BF16"
 
     def run(self, images: Sequence[InputImage], thresholds: Thresholds, slot: int) -> Outputs:
-        tensors = self.feed(images, thresholds)
-        with RuntimeFailure.explaining("OpenVINO failed", RuntimeError):
-            for request in self.requests[slot]:
-                inputs = [tensors[_name(port)] for port in request.model_inputs]
-                # On OpenVINO's own thread: on the callers', each would grow a heap of its own.
-                request.start_async(inputs, share_inputs=True)
-                request.wait()
-                tensors |= {_name(port): array for port, array in request.results.items()}
-        return Outputs(*(tensors[name] for name in OUTPUTS))
+        return _run(self.requests[slot], self.feed(images, thresholds))
+
+    def layer_seconds(
+        self, images: Sequence[Pixels], thresholds: Thresholds, slot: int, runs: int
+    ) -> list[LayerSeconds]:
+        requests = [stage.create_infer_request() for stage in self._compile(PERF_COUNT=True)]
+        for _ in range(runs):
+            _run(requests, self.feed(images, thresholds))
+        layers = (layer for request in requests for layer in request.profiling_info)
+        return [{x.node_name: x.real_time.total_seconds() for x in layers if x.real_time}]
+
+    def _compile(self, **config: object) -> list[Any]:
+        """The whole model, or its three stages in BF16."""
+        config |= {
+            "PERFORMANCE_HINT": "LATENCY",
+            "INFERENCE_NUM_THREADS": self.settings.threads or default_threads() or 0,
+            "ENABLE_CPU_PINNING": False,  # the cores are shared with the application
+            "DYNAMIC_QUANTIZATION_GROUP_SIZE": 0,
+        }
+        network_end = RAW_OUTPUT if self.metadata.spec.dialect.decoded else NETWORK_OUTPUT
+        with RuntimeFailure.explaining(f"OpenVINO cannot load {self.path}", RuntimeError):
+            model = _core().read_model(self.path)
+            stages = (
+                zip(_cut(model, network_end), ("f32", "bf16", "f32"), strict=True)
+                if self.settings.precision == "bf16"
+                else [(model, "f32")]
+            )
+            return [
+                _core().compile_model(stage, "CPU", config | {"INFERENCE_PRECISION_HINT": hint})
+                for stage, hint in stages
+            ]
+
+
+def _run(requests: Sequence[Any], tensors: dict[str, Any]) -> Outputs:
+    with RuntimeFailure.explaining("OpenVINO failed", RuntimeError):
+        for request in requests:
+            inputs = [tensors[_name(port)] for port in request.model_inputs]
+            # On OpenVINO's own thread: on the callers', each would grow a heap of its own.
+            request.start_async(inputs, share_inputs=True)
+            request.wait()
+            tensors |= {_name(port): array for port, array in request.results.items()}
+    return Outputs(*(tensors[name] for name in OUTPUTS))
 
 
 @functools.cache

@@ -8,11 +8,12 @@ import torch
 from torch import nn
 
 from yolo_deploy import fork
-from yolo_deploy.backends import driver
-from yolo_deploy.backends.base import Backend, InputImage, RunOptions, Thresholds
+from yolo_deploy.backends import driver, torch_profile
+from yolo_deploy.backends.base import Backend, InputImage, LayerSeconds, RunOptions, Thresholds
 from yolo_deploy.backends.torch_detector import Detector
 from yolo_deploy.cores import usable_cores
 from yolo_deploy.errors import RuntimeFailure
+from yolo_deploy.images.read import Pixels
 from yolo_deploy.spec.metadata import Metadata
 from yolo_deploy.spec.tensors import IMAGES, Outputs
 
@@ -43,6 +44,14 @@ class TorchBackend(Backend):
         ):
             outputs = self.detector(*(torch.tensor(array, device="cpu") for array in arrays))
             return Outputs(*(output.numpy() for output in outputs))
+
+    def layer_seconds(
+        self, images: Sequence[Pixels], thresholds: Thresholds, slot: int, runs: int
+    ) -> list[LayerSeconds]:
+        arrays = self.feed(images, thresholds)[IMAGES], thresholds
+        with RuntimeFailure.explaining("PyTorch failed", RuntimeError), full_precision():
+            inputs = [torch.tensor(array, device="cpu") for array in arrays]
+            return torch_profile.layer_seconds(self.detector, inputs, runs)
 
 
 def best_device() -> str:

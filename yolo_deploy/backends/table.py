@@ -4,7 +4,6 @@ A new runtime is a file with a `Backend`, a row in `TABLE` and a case in `_impor
 Nothing heavy is imported until a row is asked for its backend, so the help can read the table.
 """
 
-from pathlib import Path
 from typing import TYPE_CHECKING, Literal, NamedTuple, get_args
 
 from yolo_deploy.backends import driver
@@ -98,9 +97,9 @@ def usable(kind: FileKind, metadata: Metadata) -> list[Row]:
     return [row for row in rows if row.where not in metadata.failed_in and not row.missing()]
 
 
-def runs(runtime: str, path: Path) -> bool:
+def runs(runtime: str, kind: FileKind) -> bool:
     """Whether a runtime takes this kind of file."""
-    return any(row.runtime == runtime and row.kind is FileKind.of(path) for row in TABLE)
+    return any(row.runtime == runtime and row.kind is kind for row in TABLE)
 
 
 def what_each_runs() -> str:

@@ -7,16 +7,24 @@ import functools
 import math
 import signal
 import threading
-from collections import deque
-from collections.abc import Callable, Iterator
+from collections import defaultdict, deque
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, TypeVar, cast
 
 from yolo_deploy.backends import driver
-from yolo_deploy.backends.cuda_backend import CudaBackend, FixedBatch, Slot, graph_sizes
+from yolo_deploy.backends.base import LayerSeconds, Thresholds
+from yolo_deploy.backends.cuda_backend import (
+    CudaBackend,
+    FixedBatch,
+    Slot,
+    capture_lock,
+    graph_sizes,
+)
 from yolo_deploy.errors import InputError, RuntimeFailure, YoloDeployError
 from yolo_deploy.extras import require
+from yolo_deploy.images.read import Pixels
 from yolo_deploy.spec.artifacts import rebuild_advice
 from yolo_deploy.spec.metadata import Builder
 from yolo_deploy.spec.tensors import IMAGES
@@ -77,6 +85,7 @@ class TensorRTBackend(CudaBackend):
         engine = runtime.deserialize_cuda_engine(path.read_bytes())
         self.engine = trt.check(engine, step, advice, IncompatibleEngineError)
         self.cleanup.callback(delattr, self, "engine")
+        self._scratch: dict[Slot, tuple[int, int]] = {}
         # Buffers are sized from the sidecar, so an edited one must not reach the GPU.
         names = map(engine.get_tensor_name, range(engine.num_io_tensors))
         actual = {name: tuple(engine.get_tensor_shape(name))[1:] for name in names}
@@ -88,23 +97,50 @@ class TensorRTBackend(CudaBackend):
     def create_batches(self, slot: Slot) -> list[FixedBatch]:
         # A slot's contexts never run at once, so they share one block of scratch memory.
         needed = self.engine.device_memory_size_v2
-        scratch = self.cuda.allocate(needed, self.cleanup), needed
-        sizes = graph_sizes(self.metadata.max_batch)
-        return [self._fixed_batch(slot, size, scratch) for size in sizes]
+        self._scratch[slot] = self.cuda.allocate(needed, self.cleanup), needed
+        return [self._fixed_batch(slot, size) for size in graph_sizes(self.metadata.max_batch)]
+
+    @defer_signals()
+    def layer_seconds(
+        self, images: Sequence[Pixels], thresholds: Thresholds, slot: int, runs: int
+    ) -> list[LayerSeconds]:
+        """In a context of its own, since a CUDA graph reports no layers."""
+        reports: list[LayerSeconds] = []
+
+        class Profiler(self.trt.api.IProfiler):  # type: ignore[misc, name-defined]
+            def report_layer_time(self, layer_name: str, ms: float) -> None:
+                reports[-1][layer_name] += ms / 1000
+
+        with self.cuda.current(), capture_lock:
+            batch, context = self._bound_context(self.batches[slot][0].slot, len(images))
+            context.profiler = self._keep(Profiler())
+            for _ in range(runs):
+                reports.append(defaultdict(float))
+                batch.run(images, thresholds)
+        return [dict(report) for report in reports if report]
 
     @defer_signals()
     def close(self) -> None:
         super().close()
 
-    def _fixed_batch(self, slot: Slot, size: int, scratch: tuple[int, int]) -> FixedBatch:
+    def _fixed_batch(self, slot: Slot, size: int) -> FixedBatch:
         """A CUDA graph is tied to one context's shapes and addresses, so each size gets one."""
+        batch, context = self._bound_context(slot, size)
+        if self.trt.rtx and not context.is_stream_capturable(slot.stream.pointer):
+            self.warn_no_graph("tensorrt-rtx says that this engine cannot be captured")
+        elif reason := batch.capture():
+            self.warn_no_graph(reason)
+        return batch
+
+    def _bound_context(self, slot: Slot, size: int) -> tuple[FixedBatch, Any]:
+        """A new context on the slot's buffers, and the batch that runs it, which has run once."""
         trt, context, stream = self.trt, self._keep(self._create_context()), slot.stream.pointer
         if profile := self._profile_for(size):
             try:
                 context.set_optimization_profile_async(profile, stream)
             except RuntimeError:  # unlike the other calls, it raises; the reason is in the log
                 trt.check(False, "choose a profile")
-        context.set_device_memory(*scratch)
+        context.set_device_memory(*self._scratch[slot])
         for name, (_, shape) in slot.inputs.types.items():
             trt.check(context.set_input_shape(name, (size, *shape)), f"take a batch of {size}")
         for name, address in (slot.inputs.addresses(size) | slot.outputs.addresses(size)).items():
@@ -115,11 +151,7 @@ class TensorRTBackend(CudaBackend):
 
         batch = FixedBatch(slot, size, enqueue)
         batch.warm_up()
-        if trt.rtx and not context.is_stream_capturable(stream):
-            self.warn_no_graph("tensorrt-rtx says that this engine cannot be captured")
-        elif reason := batch.capture():
-            self.warn_no_graph(reason)
-        return batch
+        return batch, context
 
     def _profile_for(self, size: int) -> int:
         """Of the profiles that take this batch size, the one that was tuned nearest to it."""

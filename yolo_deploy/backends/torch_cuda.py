@@ -1,7 +1,7 @@
 """PyTorch on a GPU: eager FP32, and a tuned FP16 path for machines without TensorRT."""
 
 import copy
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from types import SimpleNamespace
 
@@ -9,8 +9,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from yolo_deploy.backends import driver
-from yolo_deploy.backends.base import RunOptions
+from yolo_deploy.backends import driver, torch_profile
+from yolo_deploy.backends.base import LayerSeconds, RunOptions, Thresholds
 from yolo_deploy.backends.cuda_backend import (
     Bindings,
     CudaBackend,
@@ -23,6 +23,7 @@ from yolo_deploy.backends.folding import fold_batch_norms
 from yolo_deploy.backends.pytorch import full_precision, torch_device
 from yolo_deploy.backends.torch_detector import Detector, try_channels_last
 from yolo_deploy.errors import RuntimeFailure
+from yolo_deploy.images.read import Pixels
 from yolo_deploy.networks.decoder import Decoded
 from yolo_deploy.spec.metadata import Metadata
 
@@ -90,6 +91,18 @@ class TorchCudaBackend(CudaBackend):
                 # Ending a failed capture raises too, and the first error is the one that says why.
                 self.warn_no_graph(str(error.__context__ or error).partition("\n")[0])
         return [self._eager_batch(slot, size, stream) for size in range(1, slot.max_batch + 1)]
+
+    def layer_seconds(
+        self, images: Sequence[Pixels], thresholds: Thresholds, slot: int, runs: int
+    ) -> list[LayerSeconds]:
+        """Eagerly, since the profiler cannot tell the layers of a CUDA graph apart."""
+        with (
+            RuntimeFailure.explaining("PyTorch failed", RuntimeError),
+            capture_lock,
+            full_precision(benchmark=self.fp16),
+        ):
+            inputs = [torch.tensor(x).to(self.device) for x in (np.stack(images), thresholds)]
+            return torch_profile.layer_seconds(self.detector, inputs, runs)
 
     def _eager_batch(self, slot: Slot, size: int, stream: torch.cuda.Stream) -> FixedBatch:
         step = full_precision()(self._step(slot, size))

@@ -111,7 +111,7 @@ class _Step:
 
     def __init__(self, node: ir.Node) -> None:
         count = 1 if node.op_type in STATIC_ARGUMENTS else len(node.inputs)
-        self.operator, self.outputs = node.op_type, list(node.outputs)
+        self.name, self.operator, self.outputs = node.name or "", node.op_type, list(node.outputs)
         self.tensors: list[Any] = list(node.inputs[:count])
         self.numbers = [_array(value).tolist() for value in node.inputs[count:]]
         self.attributes = {name: attribute.value for name, attribute in node.attributes.items()}

@@ -19,7 +19,7 @@ from yolo_deploy.checks.comparison import Comparison, DecodedPhoto, ExpectedFile
 from yolo_deploy.checks.expected_file import photo_of
 from yolo_deploy.checks.forms import FORMS, WANTED, in_network_pixels
 from yolo_deploy.checks.matching import ListCounts
-from yolo_deploy.errors import InputError, counted, option
+from yolo_deploy.errors import CheckError, InputError, counted, option
 from yolo_deploy.images.preprocess import (
     from_network_input,
     project_pixels,
@@ -144,7 +144,7 @@ def _check_classes(expected: ExpectedFile, names: Sequence[str]) -> None:
         )
     for class_id, name in expected.class_names.items():
         if name != names[class_id]:
-            raise InputError(
+            raise CheckError(
                 f"the classes differ: {expected.path} calls class {class_id} {name!r}, and the "
                 f"model calls it {names[class_id]!r}. Give your names, in order, with "
                 f"{option('names')}."
@@ -344,8 +344,8 @@ def describe_lists(lists: ListCounts) -> str:
     )
 
 
-def _failed(expected: ExpectedFile, reason: str) -> InputError:
-    return InputError(
+def _failed(expected: ExpectedFile, reason: str) -> CheckError:
+    return CheckError(
         f"the model does not find what {expected.path} holds: {reason}.\n"
         f"`yolo-deploy identify CHECKPOINT --expect {expected.path} -o my.toml` searches for the "
         "dialect that does."

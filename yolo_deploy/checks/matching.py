@@ -135,11 +135,22 @@ def judging_threshold(reference: Sequence[Found], conf: float) -> float:
 def _count_partners(side: Found, other: Found, conf: float) -> tuple[int, int]:
     """How many of one side's boxes are over `conf`, and how many of those have a partner."""
     side = side.rows(side.scores > conf)
-    other = other.rows(other.scores >= conf - min(PARTNER_SLACK, PARTNER_SLACK_SHARE * conf))
+    other = other.rows(other.scores >= least_partner_score(conf))
+    return len(side.scores), int(has_partner(side, other).sum())
+
+
+def least_partner_score(conf: float) -> float:
+    """How far under a threshold the partner of a box that is over it may score."""
+    return conf - min(PARTNER_SLACK, PARTNER_SLACK_SHARE * conf)
+
+
+def has_partner(side: Found, other: Found, score_gap: float = np.inf) -> NDArray[np.bool_]:
+    """Which of one side's boxes get a box of their class, and in their place, from the other."""
     shared = overlap(side.boxes[:, None], other.boxes)
     close = (shared >= PARTNER_IOU) & (side.classes[:, None] == other.classes)
+    close &= np.abs(side.scores[:, None] - other.scores) <= score_gap
     alike = close | same_rows(side, other, Noise())  # boxes with no area overlap nothing
-    return len(side.scores), len(pair(np.where(alike, -shared, np.inf)))
+    return np.isin(np.arange(len(side.scores)), list(pair(np.where(alike, -shared, np.inf))))
 
 
 def selection_fault(

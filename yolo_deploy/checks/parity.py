@@ -3,16 +3,17 @@
 import itertools
 import logging
 import math
+import os
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
 from yolo_deploy.checks.baseline import Baseline
 from yolo_deploy.checks.matching import Agreement, agreement, judging_threshold, selection_fault
-from yolo_deploy.errors import InputError, counted, option
+from yolo_deploy.errors import CheckError, InputError, counted, option
 from yolo_deploy.images.preprocess import resize_as_on_gpu, to_network_input
 from yolo_deploy.images.read import ImageLike, Pixels, read_picture
 from yolo_deploy.images.textures import extreme_images, textured
@@ -39,10 +40,24 @@ from yolo_deploy.spec.tolerances import (
 log = logging.getLogger(__name__)
 
 EVERY_BATCH_UP_TO = 8
+WORST_NAMED, WORST_KEPT = 3, 8  # photos: in a message, and for measuring the layers on
 
 
-class ParityError(InputError):
+class ParityError(CheckError):
     """The artifact ran, and its results are wrong."""
+
+
+class PrecisionError(ParityError):
+    """A network in a lower precision is too far from its source."""
+
+    worst_pixels: Sequence[Pixels] = ()  # the images with the largest errors, at the network's size
+    precision = ""  # that the network ran in
+    squared_error = 0.0  # its mean in the network's output, on those images
+
+    def adding(self, lines: str) -> Self:
+        """The same error, with more lines in its message."""
+        self.args = (f"{self}\n{lines}",)
+        return self
 
 
 class _Probe(NamedTuple):
@@ -64,10 +79,23 @@ def check_parity(
     `graph_resize` gives the pixels that a graph with a source size makes of one frame.
     Raises `InputError` if the images are too few for a verdict.
     """
-    metadata = runner.metadata
     precision = max(runner.precision, baseline.precision, key=list(LIMITS).index)
-    limits = _scaled(LIMITS[precision], tolerance)
-    check = _Check(runner, baseline, limits, graph_resize)
+    check = _Check(runner, baseline, _scaled(LIMITS[precision], tolerance), graph_resize)
+    try:
+        return _run_check(check, images, tolerance, batch_sizes)
+    except PrecisionError as error:
+        _find_worst_images(error, check, images)
+        raise
+
+
+def _run_check(
+    check: "_Check",
+    images: Sequence[ImageLike],
+    tolerance: float,
+    batch_sizes: Iterable[int] | None,
+) -> Parity:
+    runner, baseline, limits = check.runner, check.baseline, check.limits
+    metadata = runner.metadata
 
     # Batches get neighbours that are unlike the images, however few or alike those are.
     texture, other = textured(metadata.input_size, 2)
@@ -155,6 +183,7 @@ class _Check:
     resize_error: int | None = None
     # For each run of a network with a decode function: the rows' scores, and which rows are ties
     ties: list[tuple[Floats, NDArray[np.bool_]]] = field(default_factory=list)
+    overflowed: list[Pixels] = field(default_factory=list)  # frames of extreme colours
     sound: set[int] = field(default_factory=set)  # hashes of the results that the loop gave too
 
     @property
@@ -231,7 +260,9 @@ class _Check:
         results = []
         for probe, (count,), *rows, output in zip(probes, *outputs, strict=True):
             if any(row[count:].any() for row in rows):
-                raise self.failure("rows past num_detections are not zero", len(probes))
+                raise self.failure(
+                    "rows past num_detections are not zero", len(probes), in_network=False
+                )
             self._compare_networks(probe.expected, output)
             self._hold_to_limits(len(probes))
             self._hold_ties_to(DECODER_TIES_IN_AN_IMAGE, self.ties[-1:], len(probes))
@@ -257,20 +288,19 @@ class _Check:
         for frame in extreme_images(self.runner.metadata.input_size):
             if self.runner.infer([frame], self.thresholds).counts[0, 0] < 0:
                 self.prepare(frame)  # which blames the baseline, if its own output is no better
+                self.overflowed.append(frame)
                 raise self.failure("the network overflows on a frame of extreme colours")
 
-    def failure(self, reason: str, batch: int = 1) -> ParityError:
+    def failure(self, reason: str, batch: int = 1, *, in_network: bool = True) -> ParityError:
         if batch > 1:
             reason = (
                 f"in a batch of {batch}, {reason}. Each image was right on its own. If `forward` "
                 f"mixes the images of a batch, export with {option('max_batch', 1)}"
             )
-        elif self.runner.precision != "fp32":
-            reason += (
-                f".\nExport from FP32, and name the sensitive layers with {option('keep_fp32')} "
-                "(`yolo-deploy inspect --layers MODEL.onnx` lists them)"
-            )
-        return ParityError(f"parity failed: in {self.where}, {reason}.")
+        is_lowered = in_network and batch == 1 and self.runner.precision != "fp32"
+        return (PrecisionError if is_lowered else ParityError)(
+            f"parity failed: in {self.where}, {reason}."
+        )
 
     def _hold_to_one_grey_level(self, name: str, pixels: Pixels, exact: Pixels) -> None:
         error = int(np.abs(exact.astype(np.int16) - pixels).max())
@@ -283,7 +313,7 @@ class _Check:
         if (key := hash(tuple(array.tobytes() for array in (output, *found)))) in self.sound:
             return
         if fault := selection_fault(output, found, self.runner.metadata, self.thresholds):
-            raise self.failure(fault, batch)
+            raise self.failure(fault, batch, in_network=False)
         self.sound.add(key)
 
     def _compare_networks(self, expected: Floats, output: Floats) -> None:
@@ -291,6 +321,18 @@ class _Check:
         if spec.dialect.decoded:
             self._require_named_classes(expected)
             output = self._with_ties_undone(expected, output)
+        scores, boxes, clear = self.box_errors(expected, output)
+        self.clear.add(scores[clear], boxes[clear])
+        self.faint.add(scores[~clear], boxes[~clear])
+        if self.limits:
+            wrong = (scores > self.limits.scores) | (boxes > self.limits.boxes)
+            self.faint_misses += int(wrong[~clear].sum())
+
+    def box_errors(
+        self, expected: Floats, output: Floats
+    ) -> tuple[Floats, Floats, NDArray[np.bool_]]:
+        """For each box of the grid: its error in score and in place, and whether it is clear."""
+        spec = self.runner.spec
         theirs, ours = (reference.decode(each, spec) for each in (expected, output))
         products = [grid.conf[..., None] * grid.classes[:, None] for grid in (theirs, ours)]
         scores = np.maximum(_error(theirs.conf, ours.conf), _error(*products).max(axis=-1))
@@ -301,11 +343,7 @@ class _Check:
         clear = tested >= LOW_CONF
         if self.limits:  # a tie between a cell's boxes does not change its class values
             clear |= _error(theirs.classes, ours.classes).max(axis=1)[:, None] > self.limits.scores
-        self.clear.add(scores[clear], boxes[clear])
-        self.faint.add(scores[~clear], boxes[~clear])
-        if self.limits:
-            wrong = (scores > self.limits.scores) | (boxes > self.limits.boxes)
-            self.faint_misses += int(wrong[~clear].sum())
+        return scores, boxes, clear
 
     def _require_named_classes(self, expected: Floats) -> None:
         spec = self.runner.spec
@@ -351,6 +389,41 @@ class _Check:
                 f"{limits.scores:.2g}) and {boxes:.2g} in boxes (limit {limits.boxes:.2g})",
                 batch,
             )
+
+
+def _find_worst_images(error: PrecisionError, check: _Check, images: Sequence[ImageLike]) -> None:
+    """The check stopped at its first fault, so run every image, and tell the error of the worst."""
+    runner, spec, limits = check.runner, check.runner.spec, check.limits
+
+    def errors(image: ImageLike) -> tuple[float, str, float]:
+        """A key to sort by, the error in words, and the output's mean squared error."""
+        probe, _ = check.read(image)
+        (output,) = runner.infer([probe.frame], check.thresholds).network_output
+        if not np.isfinite(output).all():
+            return math.inf, "the output is not finite", math.inf
+        scores, boxes, clear = check.box_errors(probe.expected, output)
+        score, box = scores.max(), boxes[clear].max(initial=0)
+        squared = float(np.mean(np.square(output - probe.expected, dtype=float)))
+        if not limits:  # boxes that nobody sees are far out in any INT8 network
+            return score, f"{score:.2g} in scores", squared
+        key = max(score / limits.scores, box / limits.boxes)
+        return key, f"{score:.2g} in scores and {box:.2g} in boxes", squared
+
+    named: list[tuple[str, ImageLike]]
+    named = [("a frame of extreme colours", frame) for frame in check.overflowed]
+    for number, image in enumerate(images, 1):
+        named.append(
+            (str(image) if isinstance(image, str | os.PathLike) else f"image {number}", image)
+        )
+    rows = sorted(((*errors(image), name, image) for name, image in named), key=lambda x: -x[0])
+    _, words, squares, names, worst = zip(*rows[:WORST_KEPT], strict=True)
+
+    error.worst_images = list(names[:WORST_NAMED])
+    error.worst_pixels = [to_network_input(read_picture(x), spec.size, spec.dialect) for x in worst]
+    error.precision = runner.precision
+    error.squared_error = float(np.mean(squares))
+    lines = (f"\n  {name}: {said}" for name, said in zip(error.worst_images, words, strict=False))
+    error.adding(f"The largest errors are in these images:{''.join(lines)}")
 
 
 def _hold_to_other_runtime(faint_misses: float, check: _Check) -> None:

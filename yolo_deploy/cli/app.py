@@ -3,6 +3,7 @@
 import functools
 import importlib
 import logging
+import os
 import signal
 import sys
 import warnings
@@ -14,8 +15,8 @@ from typing import Annotated
 import typer
 
 from yolo_deploy import __version__
-from yolo_deploy.cli.repeats import NoRepeats
-from yolo_deploy.errors import YoloDeployError, on_command_line
+from yolo_deploy.cli.command import Command
+from yolo_deploy.errors import CheckError, UsageError, YoloDeployError, on_command_line
 from yolo_deploy.images.urls import scheme_of, without_secrets
 
 COMMANDS = {
@@ -25,12 +26,16 @@ COMMANDS = {
     "predict": "Detect objects in images, videos, cameras and streams.",
     "bench": "Time models from an array in host memory to Detections.",
     "eval": "Measure mAP on labelled images, and find the best threshold.",
+    "compare": "Judge whether a new model is safe to ship in place of the old.",
     "train": "Train a YOLOv1 with the paper's loss, or resume a run.",
-    "identify": "Find a dialect from your detect function, its detections, or labels.",
+    "identify": "Find a dialect from a detect function, detections or labels.",
     "triton": "Write a Triton model repository with dynamic batching.",
     "inspect": "Show a model's spec, tensors and parity record.",
     "doctor": "Show which runtimes and GPUs work, and what to install.",
 }
+ERROR, WRONG_USAGE, FAILED_CHECK = 1, 2, 3  # exit statuses
+CHECKING = ("verify", "eval", "compare")  # elsewhere a failed check is an error like any other
+TYPED_SO_FAR = ("COMP_WORDS", "_TYPER_COMPLETE_ARGS")  # where a shell that completes puts the words
 
 
 def main() -> None:
@@ -44,26 +49,59 @@ def run(arguments: list[str]) -> None:
     """Always ends in `SystemExit`. An expected failure is a message, not a traceback."""
     app = typer.Typer(
         no_args_is_help=True,
-        add_completion=False,
         rich_markup_mode=None,
         pretty_exceptions_enable=False,
         context_settings={"max_content_width": 100, "help_option_names": ["-h", "--help"]},
     )
     app.callback()(_options)
+    words = [*arguments, *" ".join(os.environ.get(each, "") for each in TYPED_SO_FAR).split()]
+    named = next((word for word in words if word in COMMANDS), None)
     for name, summary in COMMANDS.items():
-        # Only a command that is named is imported, which keeps --help quick.
-        module = importlib.import_module(f"yolo_deploy.cli.{name}") if name in arguments else None
-        app.command(name, help=summary, cls=NoRepeats)(module.command if module else lambda: None)
+        # Only the command that is named is imported, which keeps --help quick.
+        module = importlib.import_module(f"yolo_deploy.cli.{name}") if name == named else None
+        app.command(name, help=summary, cls=Command)(module.command if module else lambda: None)
 
-    with _messages(arguments) as log:
+    with _messages(arguments) as log, _json_for_failures("--json" in arguments) as failure:
         try:
             app(arguments, prog_name="yolo-deploy")
-        except (YoloDeployError, OSError) as error:
-            log.error("%s", error)
-            sys.exit(1)
-        except MemoryError as error:
-            log.error("%s", f"there is not enough memory. {error}".strip())
-            sys.exit(1)
+        except (YoloDeployError, OSError, MemoryError) as error:
+            reason = (
+                f"there is not enough memory. {error}" if isinstance(error, MemoryError) else error
+            )
+            log.error("%s", message := _without_secrets(str(reason).strip(), arguments))
+            failure["error"] = message
+            if isinstance(error, CheckError):
+                failure |= {"worst_images": error.worst_images, "keep_fp32": error.keep_fp32}
+                sys.exit(FAILED_CHECK if named in CHECKING else ERROR)
+            sys.exit(WRONG_USAGE if isinstance(error, UsageError) else ERROR)
+        except SystemExit as ending:
+            if ending.code == WRONG_USAGE:  # which Typer has explained
+                failure["error"] = "the command's arguments are wrong; stderr says how"
+            raise
+
+
+@contextmanager
+def _json_for_failures(wanted: bool) -> Iterator[dict[str, object]]:
+    """Yield a dict. If the block fills it and has printed no JSON, it is printed as the result."""
+    failure: dict[str, object] = {}
+    if not wanted:
+        yield failure
+        return
+    from yolo_deploy.cli import console
+
+    console.printed_json = False
+    try:
+        yield failure
+    finally:
+        if failure and not console.printed_json:
+            console.show_json({"passed": False} | failure, indent=None)
+
+
+def _without_secrets(message: str, arguments: list[str]) -> str:
+    """A URL that was given in place of a path is reported as a path, with any password in it."""
+    for url in filter(scheme_of, arguments):
+        message = message.replace(str(Path(url)), without_secrets(url))
+    return message
 
 
 @contextmanager
@@ -98,14 +136,12 @@ def _options(
 class _Messages(logging.Handler):
     def __init__(self, arguments: list[str]) -> None:
         super().__init__()
-        self._urls = [argument for argument in arguments if scheme_of(argument)]
+        self._arguments = arguments
 
     def emit(self, record: logging.LogRecord) -> None:
         from yolo_deploy.cli.console import say
 
-        message = record.getMessage()
-        for url in self._urls:  # one that was given in place of a path is reported as a path
-            message = message.replace(str(Path(url)), without_secrets(url))
+        message = _without_secrets(record.getMessage(), self._arguments)
         if style := {logging.WARNING: "yellow", logging.ERROR: "red"}.get(record.levelno):
             message = f"{record.levelname.lower()}: {message}"
         say(message, style)

@@ -1,26 +1,25 @@
 """`yolo-deploy bench`"""
 
 import itertools
-import platform
+import math
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated
 
 from typer import Argument, Option
 
-from yolo_deploy import __version__
 from yolo_deploy.cli import flags
-from yolo_deploy.cli.console import progress, say, show, show_json, show_table
+from yolo_deploy.cli.console import say, show, show_json, show_prose, show_table, steps
 from yolo_deploy.export import export_file
-from yolo_deploy.extras import versions
 from yolo_deploy.files import scratch_folder
-from yolo_deploy.images.find import find_files
 from yolo_deploy.measure import plots
-from yolo_deploy.measure.bench import BenchPlan, Measurement, bench
-from yolo_deploy.measure.footprint import cpu_name
-from yolo_deploy.runner.doctor import gpu_names
+from yolo_deploy.measure.bench import SECONDS, Benchmark, Measurement, bench
+from yolo_deploy.measure.profile import Profile
 from yolo_deploy.spec.options import BUNDLED, CheckpointOptions
 
 Counts = list[str] | None
+
+HEADERS = ("batch", "callers", "p50 ms", "95%", "p90", "p99", "img/s", "speed-up", "95%")
 
 
 @flags.takes_checkpoint
@@ -30,53 +29,54 @@ def command(
         list[Path] | None,
         Argument(metavar="[MODEL]...", help="Artifacts or checkpoints. [default: bundled]"),
     ] = None,
+    images: flags.Images = None,
+    frame_size: flags.FrameSize = None,
+    batch: Annotated[Counts, Option(metavar="N,...", help="Batch sizes. [default: 1]")] = None,
+    callers: Annotated[
+        Counts, Option(metavar="N,...", help="Threads calling at once. [default: 1]")
+    ] = None,
+    seconds: flags.Seconds = SECONDS,
+    max_seconds: flags.MaxSeconds = None,
+    profile: Annotated[
+        bool, Option("--profile", help="Show each stage's time, and the ten slowest layers.")
+    ] = False,
     runtime: Annotated[
         list[str] | None, Option(help="One or more, for the artifacts. [default: each one's own]")
     ] = None,
     device: flags.Device = None,
     precision: flags.RunPrecision = None,
-    batch: Annotated[Counts, Option(metavar="N,...", help="Batch sizes. [default: 1]")] = None,
-    callers: Annotated[
-        Counts, Option(metavar="N,...", help="Threads calling at once. [default: 1]")
-    ] = None,
-    images: flags.Images = None,
-    seconds: Annotated[float, Option(min=0, help="Time for at least this long.")] = 5.0,
     threads: flags.Threads = None,
     plot: flags.Plot = None,
     json: flags.Json = False,
 ) -> None:
     """Time models side by side, and print the results."""
     batches, crowds = flags.parse_counts("--batch", batch), flags.parse_counts("--callers", callers)
-    runtimes, files = flags.split_commas(runtime), find_files(images) if images else []
+    runtimes = flags.split_commas(runtime)
     if plot:
         plots.check_plot(plot)
-    with scratch_folder() as folder:
-        plan = BenchPlan(
-            models=models or _bundled(folder, runtimes),
-            options=options,
-            runtimes=runtimes,
+    with scratch_folder() as folder, steps("Timing") as on_step:
+        benchmark = bench(
+            tuple(models or _bundled(folder, runtimes)),
+            batch=batches,
+            callers=crowds,
+            images=images,
+            frame_size=frame_size,
+            seconds=seconds,
+            max_seconds=max_seconds,
+            profile=profile,
+            runtime=runtimes,
             device=device,
             precision=precision,
             threads=threads,
-            batches=batches,
-            callers=crowds,
-            files=files,
+            on_step=on_step,
+            **options,
         )
-        with progress() as bar:
-            task = bar.add_task("Timing", total=1)
-            results = bench(plan, seconds, lambda done: bar.update(task, completed=done))
-
-    cpu, gpus = cpu_name(), gpu_names()
-    software = {"yolo-deploy": __version__, "python": platform.python_version()} | versions()
     if json:
-        hardware = {"cpu": cpu, "gpus": gpus}
-        show_json({"results": results, "hardware": hardware, "versions": software})
+        show_json(benchmark.to_dict())
     else:
-        _show(results)
-        show(f"\nHardware: {'; '.join([cpu, *gpus])}")
-        show(f"Versions: {', '.join(map(' '.join, software.items()))}")
+        _show(benchmark)
     if plot:
-        _plot(results, plot)
+        plots.plot_benchmark(benchmark, plot)
 
 
 def _bundled(folder: Path, runtimes: list[str]) -> list[Path]:
@@ -88,45 +88,77 @@ def _bundled(folder: Path, runtimes: list[str]) -> list[Path]:
     return [BUNDLED, graph]
 
 
-def _label(result: Measurement) -> str:
-    return f"{Path(result.model).name}  {result.runtime} {result.device} {result.precision}"
+def _show(benchmark: Benchmark) -> None:
+    results, conditions = benchmark.results, benchmark.conditions
+    show_prose(
+        f"Timed from an array in host memory to Detections, on {benchmark.timed}: "
+        f"{conditions.rounds} rounds in {conditions.seconds:.0f} s.\n"
+        f"Hardware: {benchmark.machine.hardware}\nVersions: {benchmark.machine.software}\n"
+    )
+    _show_results(results)
+    notes = ['A column "95%" is the confidence interval of the figure before it.']
+    if any(result.speedup_interval for result in results):
+        notes.append(f"The speed-up is over {benchmark.baseline}.")
+    if any(result.p99_ms is None for result in results):
+        notes.append(
+            "A p90 needs 50 calls and a p99 500, so raise --seconds for one that is missing."
+        )
+    if not conditions.tight:
+        notes.append("The time ran out before every interval was tight; see --max-seconds.")
+    show_prose("\n" + " ".join(notes))
+    if conditions.warning:
+        show_prose(conditions.warning)
+    for result in results:
+        if result.profile:
+            _show_profile(result.title, result.profile)
 
 
-def _number(value: float | None, form: str = "{:.2f}") -> str:
-    return "-" if value is None else form.format(value)
+def _show_results(results: Sequence[Measurement]) -> None:
+    """One table. A model's name has a line of its own, so that no length of name widens it."""
+    rows = [_cells(result) for result in results]
+    widths = [max(map(len, column)) for column in zip(HEADERS, *rows, strict=True)]
+
+    def line(cells: Sequence[str]) -> str:
+        return "  ".join(map(str.rjust, cells, widths)).rstrip()
+
+    show(line(HEADERS))
+    show("─" * len(line(HEADERS)))
+    for title, group in itertools.groupby(results, lambda result: result.title):
+        first, *_ = own = list(group)
+        cost = f"loads in {first.load_seconds:.1f} s"
+        peak = f", peaks at {first.peak_memory_mb:.0f} MB" if first.peak_memory_mb else ""
+        show_prose(f"{title}: {cost}{peak}")
+        for result in own:
+            show(line(_cells(result)))
+            if result.device_ms is not None:
+                host = "" if result.host_ms is None else f", host {_digits(result.host_ms)} ms"
+                show(f"{'':16}device {_digits(result.device_ms)} ms{host}")
 
 
-def _show(results: list[Measurement]) -> None:
-    """Separate tables, so that each fits a terminal: what is run, how fast, and on a GPU where."""
-    models, timings, gpu_timings = [], [], []
-    groups = itertools.groupby(results, lambda result: (result.model, _label(result)))
-    for number, ((_, label), group) in enumerate(groups, 1):
-        rows = list(group)
-        cost = _number(rows[0].load_seconds), _number(rows[0].peak_memory_mb, "{:.0f}")
-        models.append([number, label, rows[0].image_size, *cost])
-        for row in rows:
-            point = number, row.batch, row.callers
-            times = map(_number, (row.p50_ms, row.p90_ms, row.p99_ms))
-            speed = f"{row.images_per_second:.1f}", _number(row.speedup, "{:.2f}x")
-            stages = "/".join(f"{100 * share:.0f}" for share in row.stage_shares.values())
-            timings.append([*point, row.samples, *times, *speed, stages])
-            if row.device_ms is not None:
-                gpu_timings.append([*point, _number(row.device_ms), _number(row.host_ms)])
-    show_table(["#", "model", "image", "load s", "peak MB"], models, text=2)
-    show("")
-    measured = ["samples", "p50 ms", "p90 ms", "p99 ms", "img/s", "speed-up", "stages"]
-    show_table(["#", "batch", "callers", *measured], timings)
-    show("\nThe speed-up is over eager PyTorch. Stages are % of a call: prepare/infer/finish.")
-    if gpu_timings:
-        show("")
-        show_table(["#", "batch", "callers", "device ms", "host ms"], gpu_timings)
-        show("\nDevice time is the GPU's after the upload. Host time is the rest of p50.")
+def _cells(result: Measurement) -> list[str]:
+    speedup = result.speedup_interval
+    return [
+        str(result.batch),
+        str(result.callers),
+        _digits(result.p50_ms),
+        "-".join(map(_digits, result.p50_ms_interval)),
+        *map(_digits, (result.p90_ms, result.p99_ms, result.images_per_second)),
+        f"{_digits(result.speedup)}x",
+        "-".join(map(_digits, speedup)) if speedup else "",
+    ]
 
 
-def _plot(results: list[Measurement], path: Path) -> None:
-    labels = [f"{_label(row)}, batch {row.batch}, callers {row.callers}" for row in results]
-    panels = {
-        "p50 latency, ms": [row.p50_ms for row in results],
-        "images a second": [row.images_per_second for row in results],
-    }
-    plots.plot_bars(labels, panels, path)
+def _digits(value: float | None) -> str:
+    """Three significant digits, but no more than two decimals."""
+    if value is None:
+        return "-"
+    return f"{value:.{min(max(2 - math.floor(math.log10(value or 1)), 0), 2)}f}"
+
+
+def _show_profile(title: str, profile: Profile) -> None:
+    total = sum(profile.stages_ms.values())
+    show_prose(f"\nWhere a call goes in {title}, at batch {profile.batch}:")
+    for header, parts in (("stage", profile.stages_ms), ("slowest layers", profile.layers_ms)):
+        if rows := [[name, f"{ms:.2f}", f"{ms / total:.1%}"] for name, ms in parts.items()]:
+            show("")
+            show_table([header, "ms", "share"], rows)

@@ -1,9 +1,9 @@
 """`yolo-deploy doctor`"""
 
 from yolo_deploy.cli import flags
-from yolo_deploy.cli.console import show, show_json, show_table
+from yolo_deploy.cli.console import show, show_json, show_prose, show_table
 from yolo_deploy.extras import versions
-from yolo_deploy.measure.footprint import cpu_name
+from yolo_deploy.measure.machine import cpu_name
 from yolo_deploy.runner.doctor import driver_cuda, examine, gpu_names, problems
 
 
@@ -21,4 +21,4 @@ def command(json: flags.Json = False) -> None:
     rows = [(f.runtime, f.device, "yes" if f.works else "no", f.detail) for f in findings]
     show_table(["runtime", "device", "works", ""], rows, text=4)
     for problem in problems():
-        show(f"\n{problem}")
+        show_prose(f"\n{problem}")

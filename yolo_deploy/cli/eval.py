@@ -2,20 +2,20 @@
 
 import math
 import shlex
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated
 
 from typer import Argument, Option
 
 from yolo_deploy.cli import flags
-from yolo_deploy.cli.console import printable, progress, show, show_json, show_table
+from yolo_deploy.cli.console import show, show_json, show_prose, show_table, steps
 from yolo_deploy.datasets import open_labels
-from yolo_deploy.errors import InputError, counted
+from yolo_deploy.errors import CheckError, UsageError, counted
 from yolo_deploy.measure import plots
 from yolo_deploy.measure.accuracy import Accuracy
-from yolo_deploy.measure.evaluation import Evaluation, evaluate_models, require_map
-from yolo_deploy.measure.models import options_for
+from yolo_deploy.measure.evaluation import Evaluation, evaluate_model
+from yolo_deploy.measure.models import models_of
 from yolo_deploy.spec.kinds import FileKind
 from yolo_deploy.spec.options import CheckpointOptions
 from yolo_deploy.spec.tolerances import LOW_CONF
@@ -42,42 +42,32 @@ def command(
     ] = None,
     device: flags.Device = None,
     precision: flags.RunPrecision = None,
+    threads: flags.Threads = None,
     json: flags.Json = False,
 ) -> None:
     """Print each model's AP and mAP, and the threshold to ship it with."""
     if min_map is not None and not 0 <= min_map <= 1:
-        raise InputError(f"--min-map must be from 0 to 1, not {min_map}")
+        raise UsageError(f"--min-map must be from 0 to 1, not {min_map}")
     if plot:
         plots.check_plot(plot)
     labels = open_labels(data)
     split = labels.split_to_score(split)
     samples = labels.read(split)
 
-    with progress() as bar:
-
-        def watch(title: str) -> Callable[[], None]:
-            task = bar.add_task(printable(title), total=len(samples))
-            return lambda: bar.advance(task)
-
-        results = evaluate_models(
-            models,
-            samples,
-            options,
-            runtimes=flags.split_commas(runtime),
-            device=device,
-            precision=precision,
-            conf=conf,
-            iou=iou,
-            watch=watch,
-        )
+    runtimes = flags.split_commas(runtime)
+    ways = models_of(models, options, runtimes, precision, device=device, threads=threads)
+    with steps("Evaluating") as on_step:
+        results = [evaluate_model(model, samples, conf, iou, on_step) for model in ways]
+    too_low = [result for result in results if result.map_11point < (min_map or 0)]
 
     if json:
-        reports = [result.to_dict(results[0]) for result in results]
-        show_json(reports[0] | {"split": split, "results": reports})
+        first = results[0].map_11point
+        reports = [x.to_dict() | {"difference_11point": x.map_11point - first} for x in results]
+        show_json(reports[0] | {"split": split, "results": reports, "passed": not too_low})
     else:
         tags = [f"[{number}] " for number in range(1, len(results) + 1)] if results[1:] else [""]
         for tag, result in zip(tags, results, strict=True):
-            show(
+            show_prose(
                 f"{tag}{result.title} on {counted(len(samples), 'image')}, {labels.describe(split)}"
             )
         if len(results) == 1:
@@ -86,10 +76,12 @@ def command(
             _show_comparison(tags, [result.accuracy for result in results])
         _show_thresholds(tags, results)
         for tag, result in zip(tags, results, strict=True):
-            show(f"\n{tag}{_advice(result, options_for(result.model, models, options))}")
+            show_prose(f"\n{tag}{_advice(result, options)}")
     if plot:
         plots.plot_curves([(result.title, result.accuracy) for result in results], plot)
-    require_map(results, min_map or 0)
+    if too_low:
+        reached = "; ".join(f"{each.title} has mAP {each.map_11point:.4f}" for each in too_low)
+        raise CheckError(f"{reached}, below --min-map {min_map}")
 
 
 def _show_classes(accuracy: Accuracy) -> None:
@@ -113,7 +105,7 @@ def _show_comparison(tags: Sequence[str], scored: Sequence[Accuracy]) -> None:
         rows.append([name, curve.objects, *_with_differences(aps)])
     for form, *means in zip(FORMS, *map(_means, scored), strict=True):
         rows.append([f"mAP {form}", scored[0].pooled.objects, *_with_differences(means)])
-    show_table(["class", "objects", *(tag.strip() for tag in tags)], rows)
+    show_table(["class", "objects", *(tag.strip() for tag in tags)], rows, narrow=True)
 
 
 def _means(accuracy: Accuracy) -> tuple[float, float, float]:
@@ -163,15 +155,17 @@ def _advice(result: Evaluation, options: CheckpointOptions) -> str:
 
 
 def _how_to_store(result: Evaluation, conf: float, options: CheckpointOptions) -> str:
-    model, metadata = result.model, result.metadata
+    model, metadata = Path(result.model), result.metadata
+    is_checkpoint = FileKind.of(model) is FileKind.CHECKPOINT
     if metadata.tuning:
         source = metadata.tuning.source
         return f"To store it, export {source} with --conf {conf:g}, and optimize the result."
-    is_converted = FileKind.of(model) is not FileKind.CHECKPOINT and metadata.precision != "fp32"
+    is_converted = not is_checkpoint and metadata.precision != "fp32"
     if metadata.engine or is_converted:
         return f"To store it, add --conf {conf:g} to the export command that wrote {model.name}."
     output = model.with_name(f"{model.stem}-conf.onnx")
-    words = ["yolo-deploy", "export", str(model), *_as_flags(options), "-o", str(output)]
+    described = _as_flags(options) if is_checkpoint else []
+    words = ["yolo-deploy", "export", str(model), *described, "-o", str(output)]
     return f"To store it as the default:\n  {shlex.join(words)} --conf {conf:g}"
 
 

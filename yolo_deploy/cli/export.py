@@ -6,7 +6,7 @@ from typing import Annotated
 from typer import Argument
 
 from yolo_deploy.cli import flags
-from yolo_deploy.cli.console import say, show, show_json
+from yolo_deploy.cli.console import say, show_json, show_prose
 from yolo_deploy.cli.reports import describe_checks, describe_findings, describe_float_layers
 from yolo_deploy.export import export_file
 from yolo_deploy.export.options import ExportOptions
@@ -37,6 +37,6 @@ def command(
         show_json(metadata)
     else:
         if options.detect:
-            show(describe_findings(metadata))
-        show(describe_checks(metadata))
-        show(f"Wrote {output} ({metadata.precision}, {output.stat().st_size / 1e6:.1f} MB)")
+            show_prose(describe_findings(metadata))
+        show_prose(describe_checks(metadata))
+        show_prose(f"Wrote {output} ({metadata.precision}, {output.stat().st_size / 1e6:.1f} MB)")

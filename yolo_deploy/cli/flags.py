@@ -13,7 +13,7 @@ from typing import Annotated, Any, cast, get_args
 from typer import Option
 
 from yolo_deploy.backends.table import RUNTIMES
-from yolo_deploy.errors import InputError, flag_name
+from yolo_deploy.errors import UsageError, flag_name
 from yolo_deploy.spec.flags import Options
 from yolo_deploy.spec.options import CheckpointOptions
 from yolo_deploy.spec.tolerances import LIMITS
@@ -47,6 +47,14 @@ Data = Annotated[
 ]
 Split = Annotated[
     str | None, Option(help="The part of the data to use. [default: test, or else val]")
+]
+FrameSize = Annotated[
+    str | None, Option(metavar="WxH", help="Time generated frames of this size, as a camera's.")
+]
+Seconds = Annotated[float, Option(min=0, help="Time for at least this long.")]
+MaxSeconds = Annotated[
+    float | None,
+    Option(min=0, help="Stop timing then, even if an interval is wide. [default: 6 x --seconds]"),
 ]
 Plot = Annotated[Path | None, Option(metavar="FILE.png", help="Also draw a chart.")]
 
@@ -120,14 +128,14 @@ def parse_counts(flag: str, values: Sequence[str] | None) -> list[int]:
     """The whole numbers that a flag lists, or `[1]` if it was not given."""
     parts = split_commas(values) or ["1"]
     if not all(part.isdecimal() and int(part) for part in parts):
-        raise InputError(f"{flag} takes whole numbers from 1, as in {flag} 1,4,8")
+        raise UsageError(f"{flag} takes whole numbers from 1, as in {flag} 1,4,8")
     return [int(part) for part in parts]
 
 
 def required_output(output: Path | None) -> Path:
     """The value of `Output`, which must have been given."""
     if output is None:
-        raise InputError("say what to write with -o OUT.onnx or -o OUT.engine")
+        raise UsageError("say what to write with -o OUT.onnx or -o OUT.engine")
     return output
 
 
@@ -136,9 +144,9 @@ def _model_arguments(pairs: Sequence[str]) -> dict[str, object]:
     for pair in pairs:
         key, equals, text = (part.strip() for part in pair.partition("="))
         if not equals or not key.isidentifier():
-            raise InputError(f"--model-arg takes KEY=VALUE, not {pair!r}")
+            raise UsageError(f"--model-arg takes KEY=VALUE, not {pair!r}")
         if key in arguments:
-            raise InputError(f"--model-arg sets {key} twice")
+            raise UsageError(f"--model-arg sets {key} twice")
         arguments[key] = _literal(key, text)
     return arguments
 
@@ -149,7 +157,7 @@ def _literal(key: str, text: str) -> object:
         with suppress(ValueError, SyntaxError, TypeError, RecursionError):
             return parse(text)
     if text.startswith(("{", "[", "(")):
-        raise InputError(
+        raise UsageError(
             f"--model-arg {key}: {text:.200} is not a Python literal. Are quotes missing?"
         )
     return text

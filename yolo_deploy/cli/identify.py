@@ -9,7 +9,7 @@ from typer import Argument, Option
 
 from yolo_deploy.cli import flags
 from yolo_deploy.cli.console import progress, say, show, show_json, show_table
-from yolo_deploy.errors import InputError
+from yolo_deploy.errors import InputError, UsageError
 from yolo_deploy.export.identify import DEFAULT_MAX_IMAGES, Evidence, conclude, search
 from yolo_deploy.files import require_writable, staged
 from yolo_deploy.identification import Identification
@@ -54,7 +54,7 @@ def command(
     """Search for the dialect, and print or write it. Fails if none fits."""
     if output:
         if output.suffix.lower() != ".toml":
-            raise InputError(f"a dialect file's name ends in .toml, and {output} does not")
+            raise UsageError(f"a dialect file's name ends in .toml, and {output} does not")
         _refuse_to_replace(output, overwrite)
         require_writable(output)
 

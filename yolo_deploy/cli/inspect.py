@@ -6,7 +6,7 @@ from typing import Annotated
 from typer import Argument, Option
 
 from yolo_deploy.cli import flags
-from yolo_deploy.cli.console import show, show_json
+from yolo_deploy.cli.console import show, show_json, show_prose
 from yolo_deploy.cli.reports import describe_expected, describe_float_layers, describe_parity
 from yolo_deploy.export.source import Source, open_source
 from yolo_deploy.extras import require
@@ -40,7 +40,7 @@ def command(
         show_json(metadata)
     else:
         for label, value in _facts(path, metadata).items():
-            show(f"{label:<11}" + value.replace("\n  ", "\n").replace("\n", "\n" + " " * 11))
+            show_prose(value.replace("\n  ", "\n"), f"{label:<11}")
 
 
 def _layer_names(source: Source) -> list[str]:

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Argument
 
 from yolo_deploy.cli import flags
-from yolo_deploy.cli.console import progress, show, show_json, show_table
+from yolo_deploy.cli.console import show_json, show_prose, show_table, steps
 from yolo_deploy.cli.reports import describe_checks
 from yolo_deploy.export import optimize
 from yolo_deploy.export.options import OptimizeOptions
@@ -25,12 +25,11 @@ def command(
     output: flags.Output = None,
     json: flags.Json = False,
 ) -> None:
-    with progress() as bar:
-        task = bar.add_task("Optimizing", total=1)
+    with steps("Optimizing") as on_step:
         result = optimize(
             source,
             flags.required_output(output),
-            on_step=lambda step, done: bar.update(task, description=step, completed=done),
+            on_step=on_step,
             **vars(options),
             **checkpoint,
         )
@@ -39,8 +38,8 @@ def command(
         return
     _show_table(result, options.batch)
     (best,) = (candidate for candidate in result.candidates if candidate.chosen)
-    show(f"\n{describe_checks(result.metadata)}")
-    show(
+    show_prose(f"\n{describe_checks(result.metadata)}")
+    show_prose(
         f"Wrote {output}, which `load` runs in {best.runtime} on {best.device} in {best.precision}"
     )
 
@@ -62,13 +61,15 @@ def _show_table(result: "Optimization", batch: int) -> None:
     reasons = list(dict.fromkeys(each.dropped for each in result.candidates if each.dropped))
     show_table(headers, [_row(each, reasons)[: len(headers)] for each in result.candidates], text=4)
     for number, reason in enumerate(reasons, 1):
-        show(f"{number}: dropped: {reason}")
-    show(f"*: chosen. Times are for a batch of {batch}, and the speed-up is over a plain export.")
+        show_prose(f"{number}: dropped: {reason}")
+    show_prose(
+        f"*: chosen. Times are for a batch of {batch}, and the speed-up is over a plain export."
+    )
     for each in result.candidates:
         if each.passed_over:
-            show(f"Although {each} has a lower time, it was not chosen: {each.passed_over}.")
+            show_prose(f"Although {each} has a lower time, it was not chosen: {each.passed_over}.")
     if result.map_images:
-        show(
+        show_prose(
             f"The source has an mAP of {result.source_map_11point:.4f}. All are scored on "
             f"{result.map_images} images that calibration did not see."
         )

@@ -7,7 +7,7 @@ from typing import Annotated
 from typer import Option
 
 from yolo_deploy.cli import flags
-from yolo_deploy.cli.console import progress, say, show
+from yolo_deploy.cli.console import progress, say, show, show_prose
 from yolo_deploy.errors import counted
 from yolo_deploy.extras import require
 from yolo_deploy.training.options import TrainOptions
@@ -49,8 +49,8 @@ def command(
 
     assert run.best
     size = f"{output.stat().st_size / 1e6:.1f} MB"
-    show(f"Wrote {output} ({size}): epoch {run.best.number}, mAP {run.best.map_11point:.3f}")
+    show_prose(f"Wrote {output} ({size}): epoch {run.best.number}, mAP {run.best.map_11point:.3f}")
     if labelled.validation and run.best.map_11point:
         export = ["yolo-deploy", "export", str(output), "-o", str(output.with_suffix(".onnx"))]
-        show(f"Export it with the threshold that did best on the {scored_on}:")
+        show_prose(f"Export it with the threshold that did best on the {scored_on}:")
         show(f"  {shlex.join(export)} --conf {run.best.conf:g}")

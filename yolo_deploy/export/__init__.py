@@ -21,8 +21,8 @@ from yolo_deploy.spec.options import CheckpointOptions, Detect, DialectSource, I
 if TYPE_CHECKING:
     from torch import nn
 
-    from yolo_deploy.export.images import Images
     from yolo_deploy.export.tuning import Optimization, Timer
+    from yolo_deploy.images.find import Images
 
 __all__ = ["from_detect", "optimize", "to_engine", "to_onnx"]
 

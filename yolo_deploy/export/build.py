@@ -19,13 +19,13 @@ from yolo_deploy.backends.tensor_rt import IncompatibleEngineError
 from yolo_deploy.checks.baseline import digest
 from yolo_deploy.checks.parity import ParityError
 from yolo_deploy.errors import InputError, counted, option
+from yolo_deploy.export.blame import naming_layers
 from yolo_deploy.export.check import Checker, merge
 from yolo_deploy.export.decoder import joined, network_and_decoder
 from yolo_deploy.export.engine import build_engine, choose_builder, first_gpu
 from yolo_deploy.export.images import (
     at_network_size,
     distinct,
-    listed_images,
     or_generated,
     sampled,
     split_for_int8,
@@ -36,6 +36,7 @@ from yolo_deploy.extras import require
 from yolo_deploy.files import scratch_folder, staged
 from yolo_deploy.graph.detector import detector
 from yolo_deploy.graph.limits import check_limits
+from yolo_deploy.images.find import listed_images
 from yolo_deploy.images.read import ImageLike, Pixels
 from yolo_deploy.images.textures import extreme_images
 from yolo_deploy.passes.fp16 import overflowing, sum_in_fp32, to_fp16, underflowing
@@ -71,7 +72,8 @@ def export(source: Source, output: Path, options: ExportOptions) -> Metadata:
         raise InputError(f"{option('keep_fp32')} applies when FP32 is lowered to fp16 or int8")
 
     pipeline = Pipeline(source, FileKind.of(output), metadata, options)
-    with staged(output) as scratch:
+    asked = structs.replace(metadata, float_layers=tuple(pipeline.keep_fp32))
+    with staged(output) as scratch, naming_layers(source, output, asked, pipeline.network):
         artifact = pipeline.build(Recipe(metadata.precision), scratch)
         write_metadata(scratch, artifact.metadata)
 

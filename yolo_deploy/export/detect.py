@@ -13,8 +13,7 @@ from typing import Any, NamedTuple
 
 from msgspec import structs
 
-from yolo_deploy.errors import InputError, listed, option
-from yolo_deploy.export.images import Images, listed_images
+from yolo_deploy.errors import CheckError, InputError, listed, option
 from yolo_deploy.files import scratch_folder, staged
 from yolo_deploy.identification.search import OnStep
 from yolo_deploy.identification.watching import (
@@ -26,7 +25,7 @@ from yolo_deploy.identification.watching import (
     watch,
 )
 from yolo_deploy.identification.watching.function import Floats32, RulesError
-from yolo_deploy.images.find import spread
+from yolo_deploy.images.find import Images, listed_images, spread
 from yolo_deploy.networks.checkpoint import Checkpoint, module_network
 from yolo_deploy.networks.decoder import DecodedNetwork
 from yolo_deploy.networks.probe import Network, output_layers
@@ -97,7 +96,7 @@ def watch_function(
             "the dialect is not that of" if given or options.get("dialect") else "no dialect fits"
         )
         advice = _advice(error, beside)
-        raise InputError(f"{claim} {name}, since {error}{advice}") from None
+        raise CheckError(f"{claim} {name}, since {error}{advice}") from None
 
 
 def _photos(images: Images | None) -> Sequence[Path]:

@@ -34,8 +34,8 @@ from yolo_deploy.spec.spec import Spec
 if TYPE_CHECKING:
     from torch import nn
 
-    from yolo_deploy.export.images import Images
     from yolo_deploy.export.raw import Raw
+    from yolo_deploy.images.find import Images
 
 DEFAULT_MAX_IMAGES = 200
 

@@ -1,17 +1,14 @@
 """The images of an export: those that calibrate INT8, and those that the check runs on."""
 
 import logging
-import os
-from collections.abc import Iterable, Sequence
-from pathlib import Path
+from collections.abc import Sequence
 
 import numpy as np
 from PIL import Image
 
 from yolo_deploy.checks.baseline import digest
 from yolo_deploy.errors import InputError, counted, option
-from yolo_deploy.files import StrPath
-from yolo_deploy.images.find import find_files, spread
+from yolo_deploy.images.find import spread
 from yolo_deploy.images.preprocess import to_network_input
 from yolo_deploy.images.read import ImageLike, Pixels, read_image
 from yolo_deploy.images.textures import textured
@@ -21,20 +18,11 @@ from yolo_deploy.spec.tolerances import LEAST_IMAGES
 
 log = logging.getLogger(__name__)
 
-Images = StrPath | Iterable[ImageLike]
-
 GENERATED_IMAGES = 6
 MOST_IMAGES = 128  # for calibration, and again for the check
 MOST_CALIBRATION_PIXELS = 8_000_000  # a layer's output is held for all the images at once
 THUMBNAIL = 16  # pixels a side
 LEAST_DIFFERENCE = 0.03  # of a thumbnail's range: two images differ if one pixel differs by more
-
-
-def listed_images(images: Images | None) -> Sequence[ImageLike]:
-    """The files that a path, a folder or a glob names, or the images themselves."""
-    if isinstance(images, str | os.PathLike):
-        return find_files(Path(images))
-    return [] if images is None else list(images)
 
 
 def or_generated(images: Sequence[ImageLike], metadata: Metadata) -> Sequence[ImageLike]:

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Literal
 
-from yolo_deploy.errors import InputError, option
+from yolo_deploy.errors import UsageError, option
 from yolo_deploy.files import StrPath, require_writable
 from yolo_deploy.spec.flags import Flag, Options
 from yolo_deploy.spec.kinds import FileKind, Precision
@@ -19,7 +19,7 @@ from yolo_deploy.spec.spec import Size
 from yolo_deploy.spec.tolerances import LIMITS
 
 if TYPE_CHECKING:
-    from yolo_deploy.export.images import Images
+    from yolo_deploy.images.find import Images
 
 LARGEST_BATCH = 1024  # the check runs a batch of that size, which must fit in memory
 DEFAULT_MAX_LOSS = 0.01
@@ -54,7 +54,7 @@ class CheckOptions(Options):
         if self.expect is not None:
             check_expect(self.expect)
         if not 0 < self.tolerance < math.inf:
-            raise InputError(
+            raise UsageError(
                 f"{option('tolerance')} must be a positive number, not {self.tolerance}"
             )
 
@@ -95,7 +95,7 @@ class BuildOptions(CheckOptions):
     def __post_init__(self) -> None:
         super().__post_init__()
         if self.max_batch and self.max_batch > LARGEST_BATCH:
-            raise InputError(
+            raise UsageError(
                 f"{option('max_batch')} can be at most {LARGEST_BATCH}. "
                 "A Runner splits longer lists by itself."
             )
@@ -153,11 +153,11 @@ class OptimizeOptions(BuildOptions):
     def __post_init__(self) -> None:
         super().__post_init__()
         if not 0 <= self.max_loss <= 1:
-            raise InputError(f"{option('max_loss')} must be from 0 to 1, not {self.max_loss}")
+            raise UsageError(f"{option('max_loss')} must be from 0 to 1, not {self.max_loss}")
         if not self.data and (self.split or self.max_loss != DEFAULT_MAX_LOSS):
-            raise InputError(f"{option('split')} and {option('max_loss')} go with {option('data')}")
+            raise UsageError(f"{option('split')} and {option('max_loss')} go with {option('data')}")
         if self.max_batch and self.batch > self.max_batch:
-            raise InputError(
+            raise UsageError(
                 f"{option('batch', self.batch)} is more than {option('max_batch', self.max_batch)}"
             )
 
@@ -184,7 +184,7 @@ class VerifyOptions(CheckOptions):
     def __post_init__(self) -> None:
         super().__post_init__()
         if (self.detect is None) != bool(self.against or self.expect):
-            raise InputError(
+            raise UsageError(
                 f"say what to compare with: {option('against', 'SOURCE')}, "
                 f"{option('expect', 'FILE.jsonl')} or both, or else {option('detect')} alone"
             )
@@ -193,5 +193,5 @@ class VerifyOptions(CheckOptions):
 def check_output(output: Path) -> None:
     """Raise `InputError` unless the path names an `.onnx` or `.engine` file that can be written."""
     if FileKind.of(output) is FileKind.CHECKPOINT:
-        raise InputError(f"the output must end in .onnx or .engine, not {output}")
+        raise UsageError(f"the output must end in .onnx or .engine, not {output}")
     require_writable(output)

@@ -14,10 +14,10 @@ from yolo_deploy.checks.expected import check_expected
 from yolo_deploy.checks.expected_file import ExpectedFile, read_expected
 from yolo_deploy.errors import InputError, RuntimeFailure
 from yolo_deploy.export.identify import conclude, from_detections, guessed_names
-from yolo_deploy.export.images import Images
 from yolo_deploy.export.options import BuildOptions
 from yolo_deploy.export.raw import open_bare_onnx, open_raw
 from yolo_deploy.extras import require
+from yolo_deploy.images.find import Images
 from yolo_deploy.images.read import Pixels
 from yolo_deploy.runner.load import load, one_image_error, read_checkpoint, refuse_options
 from yolo_deploy.spec import reference

@@ -5,7 +5,7 @@ A candidate is one file, run in one runtime, on one device and in one precision.
 
 import gc
 import itertools
-import math
+import logging
 import shutil
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
@@ -17,6 +17,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 from msgspec import Struct, structs
+from msgspec.structs import astuple
 
 from yolo_deploy.backends import driver, table
 from yolo_deploy.backends.base import RunOptions
@@ -25,15 +26,18 @@ from yolo_deploy.datasets import Sample, read_labels, read_training_labels
 from yolo_deploy.errors import InputError, RuntimeFailure, YoloDeployError, option
 from yolo_deploy.export.build import WEIGHTS_ONLY, Artifact, Pipeline, Recipe, plan
 from yolo_deploy.export.check import Checker, merge
-from yolo_deploy.export.images import at_network_size, listed_images
+from yolo_deploy.export.images import at_network_size
 from yolo_deploy.export.options import BuildOptions, ExportOptions, OptimizeOptions
 from yolo_deploy.export.source import open_to_build
 from yolo_deploy.files import scratch_folder, staged
 from yolo_deploy.graph.detector import detector
+from yolo_deploy.images.find import listed_images
 from yolo_deploy.images.read import Pixels, size_of
+from yolo_deploy.intervals import Interval, ratio_of
 from yolo_deploy.measure import latency
 from yolo_deploy.measure.accuracy import score
-from yolo_deploy.measure.footprint import cpu_name, footprint
+from yolo_deploy.measure.footprint import footprint
+from yolo_deploy.measure.machine import cpu_name
 from yolo_deploy.passes.int8.quantize import large_layers
 from yolo_deploy.passes.onnx_file import save
 from yolo_deploy.passes.winograd_tuning import suitable_layers
@@ -44,23 +48,21 @@ from yolo_deploy.spec.kinds import FileKind, Precision
 from yolo_deploy.spec.metadata import Metadata, Parity, Tuning
 from yolo_deploy.spec.options import CheckpointOptions
 from yolo_deploy.spec.tolerances import MISSES
+from yolo_deploy.timing import OnStep
 
 if TYPE_CHECKING:
     from torch import nn
+
+log = logging.getLogger(__name__)
 
 BUILDER_LEVELS = (3, 4, 5)  # the default, and those that search harder
 FAST_RESIZE = "fast-resize"  # its name among a candidate's passes
 MOST_EXACT_FIRST = ("fp32", "fp16", "bf16", "int8")
 
 SECONDS_EACH = 1.0  # of timing, for each candidate
-MOST_REPEATS = 4  # the timing is repeated until its noise is under LOW_NOISE
-LOW_NOISE = 0.05
-LEAST_LEAD = 0.03  # two loads of one file can differ by almost this much in every round
-STANDARD_ERRORS = 3
-# Of n normal samples, the median's standard error is 1.86 / sqrt(n) median absolute deviations.
-ERROR_OF_MEDIAN = 1.86
+PATIENCE = 4  # while the intervals are wide, the timing goes on for up to this many times as long
+SURE = 0.999  # the confidence in a lead. It is high, since many pairs of candidates are compared.
 
-OnStep = Callable[[str, float], None]  # what is being done, and the share of the run that is over
 Rounds = Sequence[float]  # a candidate's milliseconds in each round of the timing
 Timer = Callable[[Sequence[Runner], Sequence[Pixels], int], Sequence[Rounds]]
 
@@ -74,6 +76,7 @@ class Candidate(Struct, kw_only=True, eq=False):
     passes: tuple[str, ...]
     latency_ms: float | None = None  # the median for a batch, from arrays to `Detections`
     speedup: float | None = None  # over the first candidate, which is what `export` writes
+    speedup_interval: tuple[float, float] | None = None  # at 95%
     file_mb: float | None = None
     peak_memory_mb: float | None = None
     agreement: float | None = None  # the lesser share of either side's boxes that match
@@ -93,6 +96,7 @@ class Optimization(Struct, frozen=True, kw_only=True):
     candidates: Sequence[Candidate]
     source_map_11point: float | None = None
     map_images: int | None = None
+    busy: bool = False  # whether other processes made the times unreliable
 
 
 def tune(
@@ -147,6 +151,7 @@ def tune(
         candidates=search.candidates,
         source_map_11point=search.source_map,
         map_images=len(search.samples) or None,
+        busy=search.busy,
     )
 
 
@@ -207,6 +212,7 @@ class Search:
         self.artifacts: dict[Candidate, Artifact] = {}  # of the candidates that can be run
         self.samples: Sequence[Sample] = []  # those that the mAP is measured on
         self.source_map: float | None = None
+        self.busy = False
 
     def build_all(self, pipeline: Pipeline, rows: Sequence[table.Row], path: Path) -> None:
         """Build each recipe in a folder of its own, and add its candidates."""
@@ -309,12 +315,14 @@ class Search:
 
     def find_fastest(self, images: Sequence[Pixels]) -> Candidate:
         """Time the candidates on these images, and return the one to write."""
-        times = self._time(
+        times, bias = self._time(
             list(self.artifacts), images, lambda done: self.on_step("Timing", 0.85 + 0.1 * done)
         )
         for candidate, rounds in times.items():
             candidate.latency_ms = median(rounds)
-        winner = choose(times)
+            _set_speedup(candidate, ratio_of(times[self.candidates[0]], rounds, bias))
+        self.candidates[0].speedup_interval = None
+        winner = choose(times, bias)
 
         # The resize does not depend on the network, so it is tried only on the winner.
         metadata = self.artifacts[winner].metadata
@@ -325,15 +333,13 @@ class Search:
             winner = self._try_fast_resize(winner, images)
 
         winner.chosen = True
-        plain_ms = median(times[self.candidates[0]])
-        for candidate in self.candidates:
-            candidate.speedup = candidate.latency_ms and plain_ms / candidate.latency_ms
         return winner
 
     def _try_fast_resize(self, exact: Candidate, images: Sequence[Pixels]) -> Candidate:
         """Add the same file with the fast resize, and return the better of the two candidates."""
         fast = structs.replace(exact, passes=(*exact.passes, FAST_RESIZE))
-        fast.latency_ms = fast.agreement = fast.map_11point = None
+        fast.latency_ms = fast.speedup = fast.speedup_interval = None
+        fast.agreement = fast.map_11point = None
         artifact = self.artifacts[exact]
         artifact = replace(artifact, metadata=structs.replace(artifact.metadata, fast_resize=True))
         self.candidates.append(fast)
@@ -349,11 +355,13 @@ class Search:
             elif self.source_map is not None:
                 self._score(fast, self.source_map)
 
-            times = self._time([exact, fast], images, lambda done: None)
+            times, bias = self._time([exact, fast], images, lambda done: None)
             # The machine's speed may have changed since the first timing, so only use the ratio.
-            lead, _ = lead_and_noise(times[fast], times[exact])
-            fast.latency_ms = _latency(exact) / math.exp(lead)
-            return choose(times)
+            gain = ratio_of(times[exact], times[fast], bias)
+            fast.latency_ms = _latency(exact) / gain.value
+            before = Interval(exact.speedup or 1, *exact.speedup_interval or (1, 1))
+            _set_speedup(fast, Interval(*np.multiply(astuple(before), astuple(gain)).tolist()))
+            return choose(times, bias)
         return exact  # an error has dropped `fast`
 
     def _time(
@@ -361,20 +369,24 @@ class Search:
         candidates: Sequence[Candidate],
         images: Sequence[Pixels],
         on_round: Callable[[float], None],
-    ) -> dict[Candidate, list[float]]:
-        """Time the candidates in turns. Noise could hide a real gain, so it adds more rounds."""
-        timer = self.timer or partial(_time_in_turns, on_round=on_round)
-        times: dict[Candidate, list[float]] = {candidate: [] for candidate in candidates}
+    ) -> tuple[dict[Candidate, Rounds], float]:
+        """Time the candidates in turns, as `bench` does, or else with the user's timer.
+
+        Returns each candidate's rounds, and the bias that a ratio of two of them may have.
+        """
         with ExitStack() as stack:
             runners = [stack.enter_context(self._loader(each)()) for each in candidates]
-            for _ in range(MOST_REPEATS):
-                measured = timer(runners, images, self.options.batch)
-                for candidate, rounds in zip(candidates, measured, strict=True):
-                    times[candidate] += rounds
-                pairs = itertools.combinations(times.values(), 2)
-                if all(lead_and_noise(*pair)[1] < LOW_NOISE for pair in pairs):
-                    break
-        return times
+            if self.timer:
+                measured = self.timer(runners, images, self.options.batch)
+                return dict(zip(candidates, measured, strict=True)), latency.QUIET_BIAS
+            cases = [latency.Case(runner, images, self.options.batch) for runner in runners]
+            seconds = SECONDS_EACH * len(cases)
+            conditions = latency.measure(cases, seconds, PATIENCE * seconds, on_round)
+        if conditions.warning and not self.busy:
+            log.warning("%s", conditions.warning)
+        self.busy |= conditions.busy
+        measured = [[1000 * seconds for seconds in case.rounds] for case in cases]
+        return dict(zip(candidates, measured, strict=True)), conditions.bias
 
     def _loader(self, candidate: Candidate) -> Callable[[], Runner]:
         """A function that loads the candidate. It can be pickled for a fresh process."""
@@ -410,18 +422,11 @@ def _first_line(error: Exception) -> str:
     return str(error).partition("\n")[0]
 
 
-def _time_in_turns(
-    runners: Sequence[Runner],
-    images: Sequence[Pixels],
-    batch: int,
-    on_round: Callable[[float], None],
-) -> list[Rounds]:
-    cases = [latency.Case(runner, images, batch) for runner in runners]
-    latency.measure(cases, SECONDS_EACH * len(cases), on_round)
-    return [[1000 * seconds for seconds in case.rounds] for case in cases]
+def _set_speedup(candidate: Candidate, speedup: Interval) -> None:
+    candidate.speedup, candidate.speedup_interval = speedup.value, (speedup.low, speedup.high)
 
 
-def choose(times: Mapping[Candidate, Rounds]) -> Candidate:
+def choose(times: Mapping[Candidate, Rounds], bias: float = latency.QUIET_BIAS) -> Candidate:
     """The candidate to write. If another has a lower time, its `passed_over` is set to say why.
 
     The first candidate that is not dropped is the one to beat. Any other must clearly beat it, and
@@ -434,8 +439,7 @@ def choose(times: Mapping[Candidate, Rounds]) -> Candidate:
     first = holding[0]
 
     def clearly_beats(one: Candidate, other: Candidate) -> bool:
-        lead, noise = lead_and_noise(times[one], times[other])
-        return lead > LEAST_LEAD + noise
+        return ratio_of(times[other], times[one], bias, SURE).low > 1
 
     def unbeaten_by(each: Candidate) -> list[Candidate]:
         more_exact = [other for other in holding if _loss(other) < _loss(each)]
@@ -449,24 +453,12 @@ def choose(times: Mapping[Candidate, Rounds]) -> Candidate:
     fastest = min(holding, key=_latency)
     if _latency(fastest) < _latency(winner):
         rival = winner if fastest is leader else unbeaten_by(fastest)[0]
-        _, noise = lead_and_noise(times[fastest], times[rival])
+        lead = ratio_of(times[rival], times[fastest], bias, SURE)
         fastest.passed_over = (
-            f"its lead over {rival} is less than the {math.expm1(LEAST_LEAD + noise):.0%} "
+            f"its lead over {rival} is less than the {lead.value / lead.low - 1:.0%} "
             "that timing noise could explain"
         )
     return winner
-
-
-def lead_and_noise(rounds: Rounds, other: Rounds) -> tuple[float, float]:
-    """How much faster `rounds` is than `other`, and how much of that could be chance.
-
-    Both are logarithms of a speed-up, so 0.05 is about 5%. Times are compared round by round,
-    which cancels any load that slows a whole round down.
-    """
-    leads = np.log(other) - np.log(rounds)
-    lead = np.median(leads)
-    error = ERROR_OF_MEDIAN * np.median(abs(leads - lead)) / math.sqrt(len(leads))
-    return float(lead), STANDARD_ERRORS * float(error)
 
 
 def _loss(candidate: Candidate) -> tuple[int, bool, bool]:

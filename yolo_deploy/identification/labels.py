@@ -38,7 +38,7 @@ from yolo_deploy.measure.accuracy import (
     Detected,
     MatchOutcomes,
     Truth,
-    evaluate,
+    accuracy_of,
     match,
 )
 from yolo_deploy.spec import reference
@@ -216,7 +216,7 @@ class LabelEvidence(Evidence):
     def map_11point(self, spec: Spec) -> float:
         """VOC's mAP, on the images that the ranking uses."""
         found = self._detect(spec, RANKING_IMAGES)
-        return evaluate(self.samples[:RANKING_IMAGES], spec.names, found).map_11point
+        return accuracy_of(self.samples[:RANKING_IMAGES], spec.names, found).map_11point
 
     def _with_class_order(self, spec: Spec) -> Spec:
         """The best of the known orders of the classes, unless the labels clearly show another."""
@@ -286,7 +286,9 @@ class LabelEvidence(Evidence):
         for fold in range(min(FOLDS, count, len(self.samples))):
             rows = (detected.images % FOLDS != fold) & (outcomes != IGNORED)
             objects = int(((truth.images % FOLDS != fold) & ~truth.difficult).sum())
-            curve = Curve.of(detected.scores[rows], outcomes[rows] == HIT, max(objects, 1))
+            curve = Curve.of(
+                detected.scores[rows], outcomes[rows] == HIT, detected.images[rows], max(objects, 1)
+            )
             values.append(curve.ap_area)
         return np.array(values)
 

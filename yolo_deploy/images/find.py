@@ -4,7 +4,7 @@ import glob
 import logging
 import os
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import TypeVar
 
@@ -12,12 +12,13 @@ import numpy as np
 
 from yolo_deploy.errors import InputError, counted, listed
 from yolo_deploy.files import StrPath
-from yolo_deploy.images.read import SUFFIXES
+from yolo_deploy.images.read import SUFFIXES, ImageLike
 from yolo_deploy.images.urls import refuse_url
 
 log = logging.getLogger(__name__)
 
 Item = TypeVar("Item")
+Images = StrPath | Iterable[ImageLike]
 
 # These lie beside photos as a matter of course. Any other file that is left out gets named.
 NOT_MEDIA = {
@@ -76,6 +77,13 @@ def walk(top: Path) -> Iterator[tuple[Path, list[str]]]:
 def is_visible(name: str) -> bool:
     """Whether a file or folder is neither hidden nor left behind by a macOS archive."""
     return not name.startswith(".") and name != "__MACOSX"
+
+
+def listed_images(images: Images | None) -> Sequence[ImageLike]:
+    """The files that a path, a folder or a glob names, or the images themselves."""
+    if isinstance(images, str | os.PathLike):
+        return find_files(Path(images))
+    return [] if images is None else list(images)
 
 
 def spread(items: Sequence[Item], most: int) -> Sequence[Item]:

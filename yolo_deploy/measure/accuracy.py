@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from yolo_deploy.datasets import Sample
 from yolo_deploy.datasets.sample import class_ids
 from yolo_deploy.errors import InputError
+from yolo_deploy.intervals import Array, Interval, bootstrap
 from yolo_deploy.runner.runner import Runner
 from yolo_deploy.spec.reference import Floats, Found, Ints, overlap
 from yolo_deploy.spec.tolerances import LOW_CONF
@@ -23,6 +24,7 @@ PAIRS_AT_ONCE = 2**17  # bounds the memory that crowded images take
 Flags = NDArray[np.bool_]
 MatchOutcomes = NDArray[np.int8]  # each is HIT, IGNORED or FALSE_ALARM
 MATCH_IOU = 0.5
+VOC_RECALLS = np.arange(11) / 10
 COCO_IOUS = np.linspace(0.5, 0.95, 10)
 COCO_RECALLS = np.linspace(0, 1, 101)
 COCO_MOST_DETECTIONS = 100  # of one class in one image
@@ -83,22 +85,50 @@ class Curve:
     scores: Floats
     recall: Floats
     precision: Floats
+    hits: Flags
+    images: Ints  # that each detection is in
 
     @classmethod
-    def of(cls, scores: Floats, hits: Flags, objects: int) -> Self:
+    def of(cls, scores: Floats, hits: Flags, images: Ints, objects: int) -> Self:
         """From the detections that count, and the number of objects to find.
 
         Detections with equal scores keep their order.
         """
         order = np.argsort(-scores, kind="stable")
         found = np.cumsum(hits[order])
-        return cls(objects, scores[order], found / objects, found / np.arange(1, len(found) + 1))
+        precision = found / np.arange(1, len(found) + 1)
+        return cls(objects, scores[order], found / objects, precision, hits[order], images[order])
+
+    @property
+    def f1(self) -> Floats:
+        """The harmonic mean of precision and recall, after each detection."""
+        total = np.maximum(self.precision + self.recall, 1e-30)
+        f1: Floats = 2 * self.precision * self.recall / total
+        return f1
 
     @cached_property
     def ap_11point(self) -> float:
         """The mean of the best precision at a recall of 0, 0.1 and so on up to 1 (VOC 2007)."""
-        starts = np.searchsorted(self.recall, np.arange(11) / 10)
+        starts = np.searchsorted(self.recall, VOC_RECALLS)
         return float(np.mean([self.precision[start:].max(initial=0) for start in starts]))
+
+    def resampled_ap(self, draws: Array, objects: Array) -> Array:
+        """`ap_11point` for each of some draws of the images, or NaN for one with no object.
+
+        Args:
+            draws: `[draws, images]`: how often each draw holds each image.
+            objects: The number of objects to find in each image.
+        """
+        hits, total = np.flatnonzero(self.hits), draws @ objects
+        if not len(hits):
+            return np.where(total > 0, 0.0, np.nan)
+        # Precision peaks at the hits, so the false alarms between two hits are summed at once.
+        counted = draws.astype(np.float32).take(self.images[: hits[-1] + 1], axis=1)
+        made = np.add.reduceat(counted, [0, *hits[:-1] + 1], axis=1).cumsum(axis=1, dtype=float)
+        found = counted[:, hits].cumsum(axis=1, dtype=float)
+        precision, recall = found / made.clip(min=1), found / total.clip(min=1)[:, None]
+        best = [precision.max(axis=1, where=recall >= level, initial=0) for level in VOC_RECALLS]
+        return np.where(total > 0, np.mean(best, axis=0), np.nan)
 
     @cached_property
     def ap_area(self) -> float:
@@ -127,6 +157,17 @@ class Accuracy:
     def map_area(self) -> float:
         """The mean over the classes of the area form of AP, at an IoU of 0.5."""
         return float(np.mean([curve.ap_area for curve in self.curves.values()]))
+
+    def resampled(self, draws: Array) -> Array:
+        """`[draws, classes + 1]`: each curve's 11-point AP and then the mAP, for a bootstrap."""
+        truth, aps = self.truth, []
+        for name, curve in self.curves.items():
+            wanted = (truth.classes == self.names.index(name)) & ~truth.difficult
+            objects = np.bincount(truth.images[wanted], minlength=self.images)
+            aps.append(curve.resampled_ap(draws, objects.astype(np.float64)))
+        present = np.isfinite(aps).sum(axis=0)
+        mean = np.where(present, np.nansum(aps, axis=0) / present.clip(min=1), np.nan)
+        return np.column_stack([*aps, mean])
 
     @cached_property
     def ap_50_95(self) -> dict[str, float]:
@@ -159,10 +200,12 @@ def score(
                 on_image()
                 yield Found(detections.xyxy, detections.confidence, detections.class_id)
 
-    return evaluate(samples, runner.spec.names, detect())
+    return accuracy_of(samples, runner.spec.names, detect())
 
 
-def evaluate(samples: Sequence[Sample], names: Sequence[str], found: Iterable[Found]) -> Accuracy:
+def accuracy_of(
+    samples: Sequence[Sample], names: Sequence[str], found: Iterable[Found]
+) -> Accuracy:
     """Score each sample's detections, which are in pixels and by falling score.
 
     Raises `InputError`, before it takes any of `found`, for an unknown class or no objects.
@@ -181,7 +224,7 @@ def evaluate(samples: Sequence[Sample], names: Sequence[str], found: Iterable[Fo
     counted = counted[np.argsort(places[detected.images[counted]], kind="stable")]
 
     def curve(rows: Ints, count: int) -> Curve:
-        return Curve.of(detected.scores[rows], outcomes[rows] == HIT, count)
+        return Curve.of(detected.scores[rows], outcomes[rows] == HIT, detected.images[rows], count)
 
     classes = detected.by_class(counted, len(names))
     curves = {
@@ -191,6 +234,19 @@ def evaluate(samples: Sequence[Sample], names: Sequence[str], found: Iterable[Fo
     }
     pooled = curve(np.concatenate(classes), sum(objects))
     return Accuracy(len(samples), names, detected, truth, curves, pooled)
+
+
+def paired_changes(old: Accuracy, new: Accuracy) -> tuple[Interval, dict[str, Interval]]:
+    """The change in the 11-point mAP, and in the AP of each class that both models have.
+
+    Both are scored on each draw of the images, which cancels the luck of the draw.
+    """
+    names = [name for name in old.curves if name in new.curves]
+    before, after = ([*map(list(each.curves).index, names), -1] for each in (old, new))
+    *changes, mean = bootstrap(
+        lambda draws: new.resampled(draws)[:, after] - old.resampled(draws)[:, before], old.images
+    )
+    return mean, dict(zip(names, changes, strict=True))
 
 
 def match(detected: Detected, truth: Truth) -> MatchOutcomes:

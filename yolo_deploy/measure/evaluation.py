@@ -1,31 +1,31 @@
-"""All that `eval` reports: several models' mAP, and the best conf threshold of each."""
+"""`evaluate`: a model's mAP, and its best conf threshold."""
 
+import itertools
 import logging
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Unpack
 
 import numpy as np
 
-from yolo_deploy.datasets import Sample
+from yolo_deploy.datasets import Sample, read_labels
 from yolo_deploy.datasets.sample import are_unnamed
-from yolo_deploy.errors import InputError, listed, option
+from yolo_deploy.errors import listed
+from yolo_deploy.files import StrPath
 from yolo_deploy.measure.accuracy import Accuracy, Curve, score
-from yolo_deploy.measure.models import is_reference, load_among
+from yolo_deploy.measure.models import Model, ModelSource, models_of
 from yolo_deploy.runner.runner import Runner
 from yolo_deploy.spec.metadata import Metadata
-from yolo_deploy.spec.options import CheckpointOptions
-from yolo_deploy.spec.reference import Floats
+from yolo_deploy.spec.options import CheckpointOptions, check_keywords
 from yolo_deploy.spec.spec import Dialect
 from yolo_deploy.spec.tolerances import LOW_CONF
+from yolo_deploy.timing import OnStep
 
 log = logging.getLogger(__name__)
 
 WORTHWHILE_GAIN = 0.01  # in F1: less is within the noise of a few hundred images
 
-# Called as a run over the images starts, with its title. It returns what to call after each image.
-Watcher = Callable[[str], Callable[[], None]]
 STEP = 1.25  # between the thresholds that are tried, where each takes a run
 
 
@@ -41,9 +41,10 @@ class OperatingPoint(NamedTuple):
 
 @dataclass(frozen=True)
 class Evaluation:
-    """One model in one runtime."""
+    """What `evaluate` returns: the accuracy of one model in one runtime."""
 
-    model: Path
+    model: str  # the path as it was given
+    name: str  # tells the model from others that were evaluated with it
     metadata: Metadata
     runtime: str
     device: str
@@ -56,7 +57,22 @@ class Evaluation:
     @property
     def title(self) -> str:
         """`model.onnx (openvino, fp32)`."""
-        return f"{self.model.name} ({self.runtime}, {self.precision})"
+        return f"{self.name} ({self.runtime}, {self.precision})"
+
+    @property
+    def map_11point(self) -> float:
+        """The mAP by the rules of VOC 2007."""
+        return self.accuracy.map_11point
+
+    @property
+    def map_area(self) -> float:
+        """The mAP by the rules of VOC from 2010."""
+        return self.accuracy.map_area
+
+    @property
+    def map_50_95(self) -> float:
+        """The mAP by the rules of COCO."""
+        return self.accuracy.map_50_95
 
     @property
     def points(self) -> dict[str, OperatingPoint]:
@@ -71,11 +87,12 @@ class Evaluation:
             return self.best
         return self.default
 
-    def to_dict(self, first: "Evaluation") -> dict[str, Any]:
-        """The figures for JSON, with the difference from the `first` model's."""
+    def to_dict(self) -> dict[str, Any]:
+        """The figures for JSON."""
         accuracy = self.accuracy
         return {
-            "model": str(self.model),
+            "model": self.model,
+            "name": self.name,
             "runtime": self.runtime,
             "device": self.device,
             "precision": self.precision,
@@ -83,7 +100,6 @@ class Evaluation:
             "map_11point": accuracy.map_11point,
             "map_area": accuracy.map_area,
             "map_50_95": accuracy.map_50_95,
-            "difference_11point": accuracy.map_11point - first.accuracy.map_11point,
             "thresholds": {name: point._asdict() for name, point in self.points.items()},
             "recommended_conf": self.recommended.conf,
             "classes": {
@@ -98,47 +114,60 @@ class Evaluation:
         }
 
 
-def evaluate_models(
-    models: Sequence[Path],
-    samples: Sequence[Sample],
-    options: CheckpointOptions,
+def evaluate(
+    path: ModelSource,
+    data: StrPath,
     *,
-    runtimes: Sequence[str] = (),
-    device: str | None = None,
-    precision: str | None = None,
+    split: str | None = None,
     conf: float | None = None,
     iou: float | None = None,
-    watch: Watcher = lambda title: lambda: None,
-) -> list[Evaluation]:
-    """Evaluate each model in each runtime. A checkpoint beside artifacts runs once, in PyTorch."""
-    evaluations = []
-    for path in models:
-        chosen: Sequence[str | None] = () if is_reference(path, models) else runtimes
-        for runtime in chosen or [None]:
-            with load_among(path, models, options, runtime, precision, device=device) as runner:
-                evaluations.append(_evaluate(path, runner, samples, conf, iou, watch))
-    return evaluations
+    runtime: str | None = None,
+    device: str | None = None,
+    precision: str | None = None,
+    threads: int | None = None,
+    on_step: OnStep = lambda step, done: None,
+    **checkpoint: Unpack[CheckpointOptions],
+) -> Evaluation:
+    """Measure a model's mAP on labelled images, and find the conf threshold with the best F1.
+
+    Args:
+        path: The model, as `load` takes it.
+        data: A VOC or YOLO folder, a data.yaml, a CSV index or a COCO JSON file.
+        split: The part of the data to use. The default is test, or else val.
+        conf, iou: The thresholds for the mAP. The defaults are 0.001 and the dialect's.
+        runtime, device, precision, threads: As in `load`.
+        on_step: Called with what is being done, and the share of that step which is over.
+        checkpoint: As in `load`, for a checkpoint.
+
+    Raises:
+        InputError: An argument is wrong, or the model, a label or an image cannot be read.
+        RuntimeFailure: The runtime is missing or fails.
+    """
+    check_keywords("evaluate", checkpoint)
+    first, *_ = models_of([path], checkpoint, runtime, precision, device=device, threads=threads)
+    return evaluate_model(first, read_labels(Path(data), split), conf, iou, on_step)
 
 
-def require_map(evaluations: Sequence[Evaluation], least: float) -> None:
-    """Raise `InputError` if a model's 11-point mAP is below `least`."""
-    for evaluation in evaluations:
-        if (reached := evaluation.accuracy.map_11point) < least:
-            limit = option("min_map", least)
-            raise InputError(f"{evaluation.title} has mAP {reached:.4f}, below {limit}")
+def evaluate_model(
+    model: Model, samples: Sequence[Sample], conf: float | None, iou: float | None, on_step: OnStep
+) -> Evaluation:
+    """`evaluate`, for labels that have been read."""
+    with model.open() as runner:
+        return _evaluate(model, runner, samples, conf, iou, on_step)
 
 
 def _evaluate(
-    path: Path,
+    model: Model,
     runner: Runner,
     samples: Sequence[Sample],
     conf: float | None,
     iou: float | None,
-    watch: Watcher,
+    on_step: OnStep,
 ) -> Evaluation:
     def run(at: float | None) -> Accuracy:
-        title = path.name if at is None else f"{path.name} at conf {at:g}"
-        return score(runner, samples, at, iou, watch(title))
+        title = model.name if at is None else f"{model.name} at conf {at:g}"
+        done = itertools.count(1)
+        return score(runner, samples, at, iou, lambda: on_step(title, next(done) / len(samples)))
 
     if are_unnamed(samples):
         order = listed([f"{index} {name}" for index, name in enumerate(runner.spec.names)], 3)
@@ -149,7 +178,7 @@ def _evaluate(
     accuracy = run(conf)
     if fixed := runner.metadata.fixed_thresholds:
         log.info(
-            "%s has conf fixed at %s, so its mAP leaves out weaker boxes.", path.name, fixed[0]
+            "%s has conf fixed at %s, so its mAP leaves out weaker boxes.", model.name, fixed[0]
         )
         default, best = whole_run(accuracy, fixed[0]), None
     else:
@@ -158,7 +187,8 @@ def _evaluate(
         default, best = thresholds.at(runner.metadata.conf), thresholds.best()
     given = None if conf is None else whole_run(accuracy, conf)
     return Evaluation(
-        path,
+        str(model.path or model.name),
+        model.name,
         runner.metadata,
         runner.runtime,
         runner.device,
@@ -176,17 +206,13 @@ class ThresholdSearch:
     def __init__(
         self, dialect: Dialect, lowest: Accuracy, run: Callable[[float], Accuracy]
     ) -> None:
-        self._lowest, self._run = lowest, run
-        self._tests_score = dialect.score == "conf" or dialect.threshold_on == "score"
-        ranks_by_score = dialect.score == "conf" or dialect.rank_by == "score"
-        # Otherwise a higher threshold does more than drop the lowest scores from the list.
-        self._drops_lowest = self._tests_score and ranks_by_score
+        self._dialect, self._lowest, self._run = dialect, lowest, run
         self._known: dict[float, OperatingPoint] = {}
 
     def at(self, conf: float) -> OperatingPoint:
         """What a call with this `conf` gives."""
         if conf not in self._known:
-            if self._drops_lowest and conf >= LOW_CONF:
+            if self._dialect.threshold_only_cuts and conf >= LOW_CONF:
                 self._known[conf] = operating_point(self._lowest, conf)
             else:
                 self._known[conf] = whole_run(self._run(conf), conf)
@@ -203,7 +229,7 @@ class ThresholdSearch:
             best = max(self._known.values(), key=lambda point: point.f1)
             near = {float(f"{best.conf * factor:.2g}") for factor in (STEP, 1 / STEP)}
             untried = [conf for conf in sorted(near) if conf < 1 and self._is_new(conf)]
-            if self._tests_score or not untried or not best.f1:
+            if self._dialect.tests_score or not untried or not best.f1:
                 return best
             for conf in untried:
                 self.at(conf)
@@ -219,9 +245,8 @@ def operating_point(accuracy: Accuracy, conf: float) -> OperatingPoint:
     images = int(np.count_nonzero(np.bincount(detected.images[detected.scores > limit])))
     if not (kept := int((curve.scores > limit).sum())):
         return OperatingPoint(conf, 0.0, 0.0, 0.0, images)
-    precision, recall = curve.precision[kept - 1], curve.recall[kept - 1]
-    f1 = _f1(precision, recall)
-    return OperatingPoint(conf, float(precision), float(recall), float(f1), images)
+    precision, recall, f1 = (float(x[kept - 1]) for x in (curve.precision, curve.recall, curve.f1))
+    return OperatingPoint(conf, precision, recall, f1, images)
 
 
 def whole_run(accuracy: Accuracy, conf: float) -> OperatingPoint:
@@ -233,15 +258,9 @@ def best_conf(curve: Curve) -> float:
     """The threshold with the best F1: a round number just below the last score worth keeping."""
     scores = curve.scores.astype(np.float64)
     following = np.append(scores[1:], LOW_CONF)
-    f1 = _f1(curve.precision, curve.recall)
-    f1 *= scores > following  # no threshold can part equal scores
+    f1 = curve.f1 * (scores > following)  # no threshold can part equal scores
     if not f1.any():
         return LOW_CONF
     low, high = following[f1.argmax()], min(scores[f1.argmax()], 1.0)
     rounded = (round(float(low + high) / 2, digits) for digits in range(2, 10))
     return next((conf for conf in rounded if low < np.float32(conf) < high), min(float(low), 1.0))
-
-
-def _f1(precision: Floats, recall: Floats) -> Floats:
-    f1: Floats = 2 * precision * recall / np.maximum(precision + recall, 1e-30)
-    return f1

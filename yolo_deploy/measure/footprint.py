@@ -1,8 +1,6 @@
-"""What it costs to start serving a model, and what it is served on."""
+"""What it costs to start serving a model."""
 
 import pickle
-import platform
-import re
 import subprocess
 import sys
 import time
@@ -10,10 +8,10 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
-from yolo_deploy.cores import usable_cores
-from yolo_deploy.errors import RuntimeFailure, YoloDeployError, counted
+from yolo_deploy.errors import RuntimeFailure, YoloDeployError
 from yolo_deploy.files import scratch_folder
 from yolo_deploy.images.textures import textured
+from yolo_deploy.measure.machine import proc_field
 from yolo_deploy.runner.runner import Runner
 
 # Not `multiprocessing`, whose child would run the caller's script again.
@@ -66,19 +64,5 @@ def _serve(load: Callable[[], Runner], batch: int) -> Footprint:
 
 def memory_mb(field: str = "VmRSS") -> float | None:
     """A field of /proc/self/status, by default the resident memory. None off Linux."""
-    kilobytes = _proc("self/status", field)
+    kilobytes = proc_field("self/status", field)
     return int(kilobytes.split()[0]) * 1024 / 1e6 if kilobytes else None
-
-
-def cpu_name() -> str:
-    """The CPU, the cores that this process may use, and the instructions that matter."""
-    flags = (_proc("cpuinfo", "flags") or "").split()
-    notable = [flag for flag in flags if re.fullmatch(r"avx2|avx512f|.*_vnni|.*_bf16", flag)]
-    name = _proc("cpuinfo", "model name") or platform.processor() or platform.machine()
-    return ", ".join([name, counted(usable_cores(), "core"), *notable])
-
-
-def _proc(file: str, field: str) -> str | None:
-    path = Path("/proc", file)
-    match = re.search(rf"^{field}\s*:\s*(.*)", path.read_text(), re.M) if path.exists() else None
-    return match[1] if match else None

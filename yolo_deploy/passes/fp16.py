@@ -5,14 +5,14 @@ the graph's own types. The unsafe places need a scan of their own: a CPU compute
 FP32, so a parity check there would pass a network that gives infinities on a GPU.
 """
 
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Sequence
 
 import numpy as np
 import onnx_ir as ir
 
 from yolo_deploy.graph.builder import FLOAT, GraphBuilder, Value
-from yolo_deploy.passes.layers import Array, attribute, constant_input
-from yolo_deploy.passes.observe import observe
+from yolo_deploy.passes.layers import Array, attribute, constant_input, layer_name
+from yolo_deploy.passes.observe import observe, outputs_of
 
 HALF = ir.DataType.FLOAT16
 FP16_MAX = float(np.finfo(np.float16).max)
@@ -52,6 +52,21 @@ def to_fp16(network: ir.Graph, keep: Collection[ir.Node] = ()) -> ir.Graph:
 
     op.replace(network.outputs[0], in_type(network.outputs[0], FLOAT))
     return op.graph_like(network)
+
+
+def layer_errors(
+    network: ir.Graph, keep: Collection[str], inputs: Sequence[Array]
+) -> dict[str, float]:
+    """For each layer not named in `keep`, the output's squared error when it alone is FP16.
+
+    Between FP32 layers even a CPU rounds the layer's inputs, weights and outputs to FP16.
+    """
+    exact, errors = outputs_of(network, inputs).astype(np.float64), {}
+    for node in network:
+        if layer_name(node) not in keep and node.op_type not in STAY_FP32 and _float_inputs(node):
+            alone = to_fp16(network, keep=set(network) - {node})
+            errors[layer_name(node)] = float(np.mean((outputs_of(alone, inputs) - exact) ** 2))
+    return errors
 
 
 def _float_inputs(node: ir.Node) -> dict[int, Value]:

@@ -39,6 +39,12 @@ def observe(
     return dict(zip(values, map(np.stack, zip(*runs, strict=True)), strict=True))
 
 
+def outputs_of(network: ir.Graph, inputs: Iterable[Array]) -> Array:
+    """The network's output for each input, stacked along a new first axis."""
+    session = session_of(network)
+    return np.stack([session.run(None, {NETWORK_INPUT: planes})[0] for planes in inputs])
+
+
 def channel_statistics(
     network: ir.Graph, values: Sequence[Value], inputs: Iterable[Array]
 ) -> dict[Value, ChannelStatistics]:

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Unpack, cast
 from yolo_deploy.backends import driver
 from yolo_deploy.backends.base import RunOptions
 from yolo_deploy.backends.table import RUNTIMES, TABLE, Row, rows_for, what_each_runs
-from yolo_deploy.errors import InputError, RuntimeFailure, option
+from yolo_deploy.errors import InputError, RuntimeFailure, UsageError, option
 from yolo_deploy.extras import require
 from yolo_deploy.files import StrPath, require_file
 from yolo_deploy.images.read import check_max_pixels
@@ -236,7 +236,7 @@ def _verify_command(artifact: Path, against: Sequence[str] = ()) -> str:
 def _check_possible(name: StrPath, kind: FileKind, options: RunOptions) -> None:
     """Raise `InputError` if no machine could run this kind of file with these options."""
     if options.runtime not in (None, *RUNTIMES):
-        raise InputError(f"runtime must be one of {', '.join(RUNTIMES)}, not {options.runtime!r}")
+        raise UsageError(f"runtime must be one of {', '.join(RUNTIMES)}, not {options.runtime!r}")
     if not any(row.kind is kind and _suits(row, options) for row in TABLE):
         runtime = f" in {options.runtime}" if options.runtime else ""
         device = f" on {options.device}" if options.device else ""

@@ -17,7 +17,7 @@ import numpy as np
 
 from yolo_deploy import fork
 from yolo_deploy.backends import gpu_frames
-from yolo_deploy.backends.base import Backend, InputImage
+from yolo_deploy.backends.base import Backend, InputImage, LayerSeconds
 from yolo_deploy.backends.gpu_frames import GpuFrame, is_tensor
 from yolo_deploy.cores import usable_cores
 from yolo_deploy.errors import InputError, YoloDeployError, option
@@ -44,6 +44,7 @@ from yolo_deploy.images.read import (
     stat_of,
     with_content,
 )
+from yolo_deploy.images.textures import textured
 from yolo_deploy.runner.class_filter import Classes, class_ids, of_classes
 from yolo_deploy.runner.scheduler import FORKED, MAX_READERS, Job, MakeJob, Scheduler, marks_call
 from yolo_deploy.runner.stream import OnError, in_order
@@ -375,6 +376,14 @@ class Runner:
         rows = np.full((len(images), 2), self.thresholds(), np.float32)
         return self._scheduler.in_slot(
             lambda backend, slot: backend.device_seconds(images, rows, slot)
+        )
+
+    def layer_seconds(self, batch: int, runs: int) -> list[LayerSeconds]:
+        """The time of each layer in some runs on generated images, from the runtime's profiler."""
+        images = textured(self._input_size, 1) * batch
+        rows = np.full((batch, 2), self.thresholds(), np.float32)
+        return self._scheduler.in_slot(
+            lambda backend, slot: backend.layer_seconds(images, rows, slot, runs)
         )
 
     def thresholds(

@@ -10,7 +10,7 @@ In Python that is the keyword `epochs=`, and `cli.flags.takes_options` makes `--
 from dataclasses import dataclass, fields
 from typing import Any, Literal, get_args, get_origin
 
-from yolo_deploy.errors import InputError, option
+from yolo_deploy.errors import UsageError, option
 
 
 @dataclass(frozen=True)
@@ -28,18 +28,18 @@ class Options:
     """The base of a command's options. A subclass adds its own rules in `__post_init__`."""
 
     def __post_init__(self) -> None:
-        """Raise `InputError` for a number under its `least`, or a value outside its `Literal`."""
+        """Raise `UsageError` for a number under its `least`, or a value outside its `Literal`."""
         for field in fields(self):
             kind, flag = get_args(field.type)
             value, name = getattr(self, field.name), option(field.name)
             if value is None and field.default is None:
                 continue
             if flag.least is not None and not (isinstance(value, int) and value >= flag.least):
-                raise InputError(
+                raise UsageError(
                     f"{name} must be a whole number of at least {flag.least}, not {value!r}"
                 )
             if (choices := _choices(kind)) and value not in choices:
-                raise InputError(f"{name} must be {' or '.join(choices)}, not {value!r}")
+                raise UsageError(f"{name} must be {' or '.join(choices)}, not {value!r}")
 
 
 def _choices(kind: Any) -> tuple[str, ...]:

@@ -9,7 +9,7 @@ import msgspec
 from msgspec import Struct, structs
 
 from yolo_deploy import __version__
-from yolo_deploy.errors import InputError
+from yolo_deploy.errors import InputError, UsageError
 from yolo_deploy.spec.kinds import Precision
 from yolo_deploy.spec.spec import Size, Spec
 
@@ -184,14 +184,14 @@ class Metadata(Versioned, frozen=True, kw_only=True):
 def check_count(name: str, value: object) -> None:
     """Raise `InputError` unless the value is a whole number of at least 1."""
     if not isinstance(value, int) or value < 1:
-        raise InputError(f"{name} must be a whole number of at least 1, not {value!r}")
+        raise UsageError(f"{name} must be a whole number of at least 1, not {value!r}")
 
 
 def check_thresholds(conf: object, iou: object) -> None:
     """Raise `InputError` unless both are numbers from 0 to 1."""
     for name, value in (("conf", conf), ("iou", iou)):
         if not isinstance(value, numbers.Real) or not 0 <= float(value) <= 1:
-            raise InputError(f"{name} must be a number from 0 to 1, not {value!r}")
+            raise UsageError(f"{name} must be a number from 0 to 1, not {value!r}")
 
 
 Record = TypeVar("Record", bound=Versioned)
@@ -215,6 +215,8 @@ def from_json(text: str | bytes, kind: type[Record], path: Path) -> Record:
             )
         try:
             return msgspec.json.decode(text, type=kind)
+        except UsageError as error:  # a value that would be wrong as an option too
+            raise InputError(f"the metadata of {path} is damaged: {error}") from error
         except msgspec.ValidationError as error:
             if not re.search("unknown field|Invalid enum value", str(error)):
                 raise

@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Annotated, Any, TypedDict
 
-from yolo_deploy.errors import InputError, option
+from yolo_deploy.errors import InputError, UsageError, option
 from yolo_deploy.files import StrPath
 from yolo_deploy.spec.flags import Flag
 from yolo_deploy.spec.names import Names
@@ -130,7 +130,7 @@ def parse_size(name: str, value: ImageSize | None) -> Size | None:
     try:
         return Size.parse("x".join(map(str, value)) if isinstance(value, tuple | list) else value)
     except InputError as error:
-        raise InputError(f"{option(name)}: {error}") from error
+        raise UsageError(f"{option(name)}: {error}") from error
 
 
 def given_size(options: CheckpointOptions) -> Size | None:

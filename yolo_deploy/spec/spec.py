@@ -149,6 +149,16 @@ class Dialect(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
         return self.layout == "decoded"
 
     @property
+    def tests_score(self) -> bool:
+        """Whether the conf threshold applies to the score that a detection is given."""
+        return self.score == "conf" or self.threshold_on == "score"
+
+    @property
+    def threshold_only_cuts(self) -> bool:
+        """Whether a higher threshold does no more than drop the lowest scores from the list."""
+        return self.tests_score and (self.score == "conf" or self.rank_by == "score")
+
+    @property
     def input_channels(self) -> int:
         """How many channels the network takes."""
         return 1 if self.channels == "grey" else 3

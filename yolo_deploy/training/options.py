@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated
 
-from yolo_deploy.errors import InputError, option
+from yolo_deploy.errors import UsageError, option
 from yolo_deploy.spec.flags import Flag, Options
 from yolo_deploy.spec.options import BUNDLED
 
@@ -49,14 +49,14 @@ class TrainOptions(Options):
     def __post_init__(self) -> None:
         super().__post_init__()
         if self.lr is not None and not 0 < self.lr <= 1:
-            raise InputError(f"{option('lr')} must be above 0 and at most 1, not {self.lr}")
+            raise UsageError(f"{option('lr')} must be above 0 and at most 1, not {self.lr}")
         if self.weights and (self.backbone or not self.pretrained):
-            raise InputError(
+            raise UsageError(
                 f"{option('weights')} brings its own backbone, so {option('backbone')} and "
                 f"{option('pretrained')} must be left as they are"
             )
         if self.hold_out is not None and (self.val_split or not 0 <= self.hold_out < 1):
-            raise InputError(
+            raise UsageError(
                 f"{option('hold_out')} is a share from 0 to below 1, in place of "
                 f"{option('val_split')}"
             )

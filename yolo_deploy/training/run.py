@@ -20,7 +20,7 @@ from yolo_deploy.errors import InputError, RuntimeFailure, option
 from yolo_deploy.files import require_file, require_writable, staged
 from yolo_deploy.images.find import spread
 from yolo_deploy.images.read import read_picture
-from yolo_deploy.measure.accuracy import evaluate
+from yolo_deploy.measure.accuracy import accuracy_of
 from yolo_deploy.measure.evaluation import best_conf
 from yolo_deploy.networks import trained
 from yolo_deploy.networks.checkpoint import open_checkpoint
@@ -104,7 +104,7 @@ class Run:
         ):
             loss = trainer.run_epoch(number, on_step)
         found = map(trainer.detect, self.watched)
-        accuracy = evaluate(self.watched, self.blueprint.spec.names, found)
+        accuracy = accuracy_of(self.watched, self.blueprint.spec.names, found)
         return Epoch(number, loss, accuracy.map_11point, best_conf(accuracy.pooled))
 
     def _better(self, latest: Epoch) -> Epoch:

@@ -35,10 +35,8 @@ from yolo_deploy.passes.layers import (
     layer_name,
     scale_channels,
 )
-from yolo_deploy.passes.observe import channel_statistics
-from yolo_deploy.passes.onnx_file import session_of
+from yolo_deploy.passes.observe import ChannelStatistics, channel_statistics, outputs_of
 from yolo_deploy.passes.pool_first import pool_first
-from yolo_deploy.spec.tensors import NETWORK_INPUT
 
 log = logging.getLogger(__name__)
 
@@ -63,16 +61,8 @@ def int8_attempts(
     Yields:
         A network, and the names of its weighted layers that are still in float.
     """
-    network = equalise(pool_first(network), inputs)
+    network, layers, statistics = _prepared(network, keep, inputs, target)
     weighted = [node for node in network if node.op_type in WEIGHTED]
-    plain = [node for node in weighted if WeightedLayer.of(node)]
-    spared = set(weighted[-1:])  # the last layer writes coordinates, which need over 8 bits
-    if len(plain) > 2 and not _reads_exact_pixels(plain[0], inputs, target):
-        spared.add(plain[0])  # an error of half a grey level already moves scores
-    layers = [node for node in plain if node not in spared and layer_name(node) not in keep]
-    if not layers:
-        raise InputError("no layer is left to quantize, as the last one stays in float")
-    statistics = channel_statistics(network, [node.outputs[0] for node in plain], inputs)
 
     def names_in_float(quantized: list[ir.Node]) -> list[str]:
         return [layer_name(node) for node in weighted if node not in quantized]
@@ -90,6 +80,33 @@ def int8_attempts(
         yield _write_qdq(network, calibration, target), names_in_float(remaining)
 
 
+def layer_errors(
+    network: ir.Graph, keep: Collection[str], inputs: Sequence[Array], target: Target
+) -> dict[str, float]:
+    """For each layer that would be quantized, the output's squared error when it alone is INT8."""
+    network, layers, statistics = _prepared(network, keep, inputs, target)
+    calibration = calibrate(network, layers, inputs, statistics, target)
+    errors = _sensitivities(network, calibration, layers, inputs, target)
+    return {layer_name(node): error for node, error in errors.items()}
+
+
+def _prepared(
+    network: ir.Graph, keep: Collection[str], inputs: Sequence[Array], target: Target
+) -> tuple[ir.Graph, list[ir.Node], dict[Value, ChannelStatistics]]:
+    """The equalised network, the layers to quantize, and the statistics that calibration takes."""
+    network = equalise(pool_first(network), inputs)
+    weighted = [node for node in network if node.op_type in WEIGHTED]
+    plain = [node for node in weighted if WeightedLayer.of(node)]
+    spared = set(weighted[-1:])  # the last layer writes coordinates, which need over 8 bits
+    if len(plain) > 2 and not _reads_exact_pixels(plain[0], inputs, target):
+        spared.add(plain[0])  # an error of half a grey level already moves scores
+    layers = [node for node in plain if node not in spared and layer_name(node) not in keep]
+    if not layers:
+        raise InputError("no layer is left to quantize, as the last one stays in float")
+    statistics = channel_statistics(network, [node.outputs[0] for node in plain], inputs)
+    return network, layers, statistics
+
+
 def _reads_exact_pixels(first: ir.Node, inputs: Sequence[Array], target: Target) -> bool:
     """Whether the first layer reads the network's input, and quantizing that loses nothing."""
     reads_input = first_input(first).is_graph_input()
@@ -104,15 +121,10 @@ def _sensitivities(
     target: Target,
 ) -> dict[ir.Node, float]:
     """For each layer, the squared error in the network's output when only that layer is INT8."""
-
-    def output(graph: ir.Graph) -> Array:
-        session = session_of(graph)
-        return np.stack([session.run(None, {NETWORK_INPUT: planes})[0] for planes in inputs])
-
-    exact, errors = output(network), {}
+    exact, errors = outputs_of(network, inputs), {}
     for node in layers:
         alone = Calibration(calibration.activations, {node: calibration.layers[node]})
-        error = output(_write_qdq(network, alone, target)) - exact
+        error = outputs_of(_write_qdq(network, alone, target), inputs) - exact
         errors[node] = float(error.var(axis=0).mean())  # bias correction removes the mean error
     return errors
 
