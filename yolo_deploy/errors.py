@@ -1,5 +1,6 @@
 """The two kinds of expected failure. Anything else that escapes is a bug."""
 
+import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
@@ -76,6 +77,12 @@ def on_command_line() -> Iterator[None]:
         yield
     finally:
         _on_command_line = False
+
+
+def printable(text: object) -> str:
+    """Escape what a terminal would obey or fail on, as a file's name may hold."""
+    unsafe = r"[\x00-\x09\x0b-\x1f\x7f-\x9f\ud800-\udfff]"
+    return re.sub(unsafe, lambda found: ascii(found[0])[1:-1], str(text))
 
 
 def listed(items: Sequence[str], most: int = 6) -> str:

@@ -80,5 +80,11 @@ def bootstrap(statistics: Callable[[Array], Array], images: int) -> list[Interva
     return [Interval(*row) for row in rows.tolist()]
 
 
+def with_unseen(change: Interval, trials: int) -> Interval:
+    """Widen a change in a share by the rule of three: n trials may miss what 3 in n would show."""
+    low, high = change.value - 3 / trials, change.value + 3 / trials
+    return Interval(change.value, max(min(change.low, low), -1), min(max(change.high, high), 1))
+
+
 def _z(confidence: float) -> float:
     return NormalDist().inv_cdf((1 + confidence) / 2)

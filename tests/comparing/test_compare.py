@@ -63,10 +63,10 @@ def test_a_slowdown_fails_only_on_evidence(
 
 def test_two_copies_pass_on_the_real_clock_with_real_processes(cli, swatch_onnx, scenes, tmp_path):
     copy = shutil.copy(swatch_onnx, tmp_path)
-    flags = "--data", scenes, "--seconds", 0, "--max-slowdown", "inf", "--json"
+    flags = "--data", scenes, "--seconds", 0, "--max-slowdown", "inf", "--max-loss", 0.05, "--json"
     report = cli("compare", swatch_onnx, copy, *flags).json
     assert (report["verdict"], report["agreement"]["value"]) == ("passed", 1)
-    no_change = {"value": 0, "low": 0, "high": 0}
+    no_change = {"value": 0, "low": -3 / len(CELLS), "high": 3 / len(CELLS)}
     assert report["map_11point"] == {"old": 1, "new": 1, "change": no_change}
     assert report["file_mb"]["old"] == swatch_onnx.stat().st_size / 1e6
     assert report["peak_memory_mb"]["change"]["low"] <= report["peak_memory_mb"]["change"]["high"]
@@ -86,7 +86,12 @@ def test_a_model_that_misses_a_class_fails_on_accuracy_and_agreement(machine, sw
 
     figures = json.loads(json.dumps(comparison.to_dict(), allow_nan=False))
     assert blueness(int(figures["most_different"][0][:3])) == max(map(blueness, range(48)))
-    assert figures["boxes"]["old"] == {"conf": 0.25, "found": len(CELLS), "shared": seen}
+    assert figures["boxes"]["old"] == {
+        "conf": 0.25,
+        "found": len(CELLS),
+        "shared": seen,
+        "narrowly_missed": 0,
+    }
 
 
 def test_too_little_data_neither_passes_nor_fails(machine, swatch_onnx, tmp_path):
@@ -103,17 +108,33 @@ def test_too_little_data_neither_passes_nor_fails(machine, swatch_onnx, tmp_path
 def test_the_same_map_does_not_excuse_scores_that_fall_under_the_threshold(
     machine, swatch_onnx, scenes
 ):
-    comparison = yolo_deploy.compare(swatch_onnx, dimmed(0.24), data=scenes, **OPTIONS)
+    comparison = yolo_deploy.compare(
+        swatch_onnx, dimmed(0.24), data=scenes, max_loss=0.05, **OPTIONS
+    )
     assert list(outcomes(comparison).values()) == ["passed", "passed", "failed"]
     assert comparison.agreement.share.value == 0
 
 
-def test_a_score_that_only_just_crosses_the_threshold_agrees(machine, swatch_onnx):
-    # The middle level scores 0.784, and 0.769 when dimmed.
-    comparison = yolo_deploy.compare(swatch_onnx, dimmed(0.98), images=SCENES, conf=0.78, **OPTIONS)
-    assert comparison.agreement.share.value == 1
-    narrowly = sum(photo.old.narrowly for photo in comparison.agreement.photos)
-    assert narrowly == sum(level == 200 for *_, level in CELLS)
+def test_scores_that_just_cross_the_threshold_agree_only_as_far_as_they_balance(machine):
+    def lit(colour):
+        image = np.zeros_like(scene(0))
+        image[:8, :8, colour] = 128  # it scores 0.502
+        return image
+
+    def agreement(images):
+        return yolo_deploy.compare(*models, images=images, conf=0.5, **OPTIONS).agreement.share
+
+    models = Swatches(), Swatches()
+    for colour, model in enumerate(models):
+        with torch.no_grad():
+            model.head.weight[3, colour] = 0.99
+    assert agreement([lit(0), lit(1)] * 4).value == 1
+    assert agreement([lit(0), lit(1), lit(1), lit(1)]).value == 1 / 3
+
+
+def test_a_photo_that_a_model_cannot_take_is_named(machine, swatch_onnx, export_swatches, scenes):
+    with pytest.raises(InputError, match=r"swatches.onnx cannot run on .*000.png: .* only 64x48"):
+        yolo_deploy.compare(swatch_onnx, export_swatches(source_size=(64, 48)), images=scenes)
 
 
 def test_each_model_has_its_own_threshold(machine, swatch_onnx, export_swatches, scenes):
@@ -143,7 +164,7 @@ def test_a_model_agrees_with_itself_under_any_rules_for_the_list(machine, dialec
     images = np.random.default_rng(0).integers(0, 256, (4, 8, 8, 3), np.uint8)
     options = {"dialect": dialect, "imgsz": 8, "names": "voc", "seconds": 0, "conf": 0.3}
     agreement = yolo_deploy.compare(module, module, images=images, **options).agreement
-    assert agreement.counts.min() > 0
+    assert agreement.counts[..., -1].min() > 0
     assert agreement.share.value == 1
 
 

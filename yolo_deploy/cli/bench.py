@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import sys
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated
@@ -106,7 +107,7 @@ def _show(benchmark: Benchmark) -> None:
     if not conditions.tight:
         notes.append("The time ran out before every interval was tight; see --max-seconds.")
     show_prose("\n" + " ".join(notes))
-    if conditions.warning:
+    if conditions.warning and not sys.stdout.isatty():  # a terminal shows it on stderr
         show_prose(conditions.warning)
     for result in results:
         if result.profile:
@@ -127,7 +128,8 @@ def _show_results(results: Sequence[Measurement]) -> None:
         first, *_ = own = list(group)
         cost = f"loads in {first.load_seconds:.1f} s"
         peak = f", peaks at {first.peak_memory_mb:.0f} MB" if first.peak_memory_mb else ""
-        show_prose(f"{title}: {cost}{peak}")
+        size = f", on {first.image_size}" if len({x.image_size for x in results}) > 1 else ""
+        show_prose(f"{title}{size}: {cost}{peak}")
         for result in own:
             show(line(_cells(result)))
             if result.device_ms is not None:

@@ -15,19 +15,14 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeRemainingColumn
 from rich.table import Column, Table
 
+from yolo_deploy.errors import printable
 from yolo_deploy.timing import OnStep
 
 NARROW = 80  # columns
 # A command to paste, from its start to the end of the line. A line break would cut it in two.
-COMMAND = re.compile(r"(?:^ +|(?<=: ))(?:yolo-deploy |tritonserver |--keep-fp32 ).*")
+COMMAND = re.compile(r"(?:^ +|(?<=: ))(?:yolo-deploy [a-z]|tritonserver |--keep-fp32 ).*")
 
 printed_json = False  # whether the command has printed a result as JSON
-
-
-def printable(text: object) -> str:
-    """Escape what a terminal would obey or fail on, as a file's name may hold."""
-    unsafe = r"[\x00-\x09\x0b-\x1f\x7f-\x9f\ud800-\udfff]"
-    return re.sub(unsafe, lambda found: ascii(found[0])[1:-1], str(text))
 
 
 def console_for(file: TextIO) -> Console:

@@ -3,7 +3,6 @@
 import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
-from functools import partial
 from pathlib import Path
 from typing import Unpack
 
@@ -105,7 +104,7 @@ def compare(
     with ExitStack() as stack:
         opened = [(model, stack.enter_context(model.open())) for model in models]
         runners = [runner for _, runner in opened]
-        runs = [Runs(runner, photos, partial(on_step, model.name)) for model, runner in opened]
+        runs = [Runs(model.name, runner, photos, on_step) for model, runner in opened]
         accuracies = _score(runs, samples) if samples else []
         agreement = BoxAgreement.of(runs[0], runs[1], conf)
         benchmark = time_models(opened, runners[0], workload, on_step)
@@ -115,7 +114,7 @@ def compare(
     bias = benchmark.conditions.bias
     latency = ratio_of(new_lone.rounds_ms, old_lone.rounds_ms, bias)
     rate = ratio_of(new_full.rounds_images_per_second, old_full.rounds_images_per_second, bias)
-    on_step("Resampling the images", 0)
+    on_step("Working out the intervals", 1)
     mean_ap, aps = _accuracy_changes(*accuracies) if accuracies else (None, {})
 
     map_change = mean_ap.change if mean_ap else None

@@ -64,7 +64,7 @@ def _slowdown(ratio: Interval, limit: float, conditions: Conditions) -> Gate:
     slowdown = ratio.map(lambda each: each - 1)
     outcome = _at_most(slowdown, limit)
     reason = (
-        f"Latency changes by {slowdown.value:+.1%} ({slowdown.low:+.1%} to {slowdown.high:+.1%}), "
+        f"Latency changes by {slowdown.value:+z.1%} ({slowdown.low:+.1%} to {slowdown.high:+.1%}), "
         f"and the limit is +{100 * limit:g}%."
     )
     if outcome == "undecided":
@@ -92,7 +92,8 @@ def _loss(change: Interval, limit: float, images: int) -> Gate:
         f"the limit is -{limit:g}."
     )
     if outcome == "undecided":
-        reason += f" These {images} images are too little data to tell."
+        reason += f" These {images} images are too little data to tell"
+        reason += " by how much, but the new model is less accurate." if change.high < 0 else "."
     return Gate("max_loss", limit, loss, outcome, reason)
 
 

@@ -14,7 +14,7 @@ from PIL import Image
 from yolo_deploy.comparing import tables
 from yolo_deploy.comparing.result import MOST_DIFFERENT, ModelComparison
 from yolo_deploy.comparing.tables import Table, Verbatim
-from yolo_deploy.errors import UsageError, option
+from yolo_deploy.errors import UsageError, option, printable
 from yolo_deploy.extras import require
 from yolo_deploy.files import require_writable, staged
 from yolo_deploy.images.detections import Detections
@@ -40,7 +40,7 @@ def write_report(comparison: ModelComparison, path: Path) -> None:
     is_page = path.suffix.lower() == ".html"
     text = _page(comparison) if is_page else "\n\n".join(_markdown(comparison)) + "\n"
     with staged(path) as scratch:
-        scratch.write_text(text, encoding="utf-8", errors="replace")
+        scratch.write_text(printable(text), encoding="utf-8")
 
 
 def _page(comparison: ModelComparison) -> str:

@@ -70,7 +70,11 @@ class ModelComparison:
     def to_dict(self) -> dict[str, Any]:
         """The verdict and the figures, for JSON."""
         boxes = self.agreement
-        (old_shared, old_boxes), (new_shared, new_boxes) = boxes.counts.sum(0).astype(int).tolist()
+        keys, confs = ("shared", "narrowly_missed", "found"), (boxes.old_conf, boxes.new_conf)
+        old, new = (
+            {"conf": conf} | dict(zip(keys, counts, strict=True))
+            for conf, counts in zip(confs, boxes.counts.sum(0).astype(int).tolist(), strict=True)
+        )
         figures: dict[str, Any] = msgspec.to_builtins(
             {
                 "passed": self.passed,
@@ -86,10 +90,7 @@ class ModelComparison:
                 "peak_memory_mb": self.peak_memory_mb,
                 "file_mb": self.file_mb,
                 "agreement": boxes.share,
-                "boxes": {
-                    "old": {"conf": boxes.old_conf, "found": old_boxes, "shared": old_shared},
-                    "new": {"conf": boxes.new_conf, "found": new_boxes, "shared": new_shared},
-                },
+                "boxes": {"old": old, "new": new},
                 "most_different": [
                     self.image_names[photo.number] for photo in boxes.most_different(MOST_DIFFERENT)
                 ],

@@ -42,8 +42,10 @@ def headline(comparison: ModelComparison) -> str:
 def figures(comparison: ModelComparison) -> Table:
     """Each figure of both models, and its change."""
     rows = [
-        _row("latency, ms", comparison.latency_ms, "{:.2f}", "{:+.1%}"),
-        _row(f"img/s, batch {comparison.batch}", comparison.images_per_second, "{:.1f}", "{:+.1%}"),
+        _row("latency, ms", comparison.latency_ms, "{:.2f}", "{:+z.1%}"),
+        _row(
+            f"img/s, batch {comparison.batch}", comparison.images_per_second, "{:.1f}", "{:+z.1%}"
+        ),
     ]
     if comparison.peak_memory_mb:
         rows.append(_row("peak memory, MB", comparison.peak_memory_mb, "{:.0f}", "{:+z.0f}"))
@@ -59,22 +61,29 @@ def boxes(comparison: ModelComparison) -> str:
     agreement, photos = comparison.agreement, counted(len(comparison.images), "photo")
     if not (share := agreement.share):
         return f"Neither model finds anything in the {photos}."
-    (old_shared, old), (new_shared, new) = agreement.counts.sum(axis=0).astype(int)
+    (old_shared, old_narrowly, old), (new_shared, new_narrowly, new) = agreement.counts.sum(
+        axis=0
+    ).astype(int)
     text = (
         f"In {photos}, {share.value:.1%} of the boxes agree ({share.low:.1%} to {share.high:.1%}). "
         f"The new model finds {old_shared} of the old one's {old} over conf "
         f"{agreement.old_conf:g}, and the old model finds {new_shared} of the new one's {new} over "
         f"conf {agreement.new_conf:g}."
     )
-    if narrowly := sum(x.old.narrowly + x.new.narrowly for x in agreement.photos):
-        text += f" In {narrowly} of these cases, one score is just under its threshold."
+    if balanced := min(old_narrowly, new_narrowly):
+        text += (
+            f" {balanced} more of each count as agreeing, since they only just cross a threshold."
+        )
     return text
 
 
 def timing(comparison: ModelComparison) -> str:
-    """What was timed, in a sentence."""
+    """What was timed."""
     benchmark = comparison.benchmark
-    return f"The models took turns for {benchmark.conditions.rounds} rounds, on {benchmark.timed}."
+    return (
+        f"The models took turns for {benchmark.conditions.rounds} rounds, on {benchmark.timed}. "
+        "A change in speed is the median of the rounds' own changes."
+    )
 
 
 def classes(comparison: ModelComparison) -> Table:

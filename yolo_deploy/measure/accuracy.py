@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from yolo_deploy.datasets import Sample
 from yolo_deploy.datasets.sample import class_ids
 from yolo_deploy.errors import InputError
-from yolo_deploy.intervals import Array, Interval, bootstrap
+from yolo_deploy.intervals import Array, Interval, bootstrap, with_unseen
 from yolo_deploy.runner.runner import Runner
 from yolo_deploy.spec.reference import Floats, Found, Ints, overlap
 from yolo_deploy.spec.tolerances import LOW_CONF
@@ -239,14 +239,18 @@ def accuracy_of(
 def paired_changes(old: Accuracy, new: Accuracy) -> tuple[Interval, dict[str, Interval]]:
     """The change in the 11-point mAP, and in the AP of each class that both models have.
 
-    Both are scored on each draw of the images, which cancels the luck of the draw.
+    Both are scored on each draw of the images, which cancels the luck of the draw. A bootstrap sees
+    only the differences that these images show, so few objects make an interval wider than that.
     """
     names = [name for name in old.curves if name in new.curves]
     before, after = ([*map(list(each.curves).index, names), -1] for each in (old, new))
     *changes, mean = bootstrap(
         lambda draws: new.resampled(draws)[:, after] - old.resampled(draws)[:, before], old.images
     )
-    return mean, dict(zip(names, changes, strict=True))
+    by_class = zip(names, changes, strict=True)
+    return with_unseen(mean, old.pooled.objects), {
+        name: with_unseen(change, old.curves[name].objects) for name, change in by_class
+    }
 
 
 def match(detected: Detected, truth: Truth) -> MatchOutcomes:

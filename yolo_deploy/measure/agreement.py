@@ -1,6 +1,7 @@
 """How far two models find the same boxes in the same photos."""
 
-from collections.abc import Callable, Sequence
+import os
+from collections.abc import Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass
 from functools import cached_property
@@ -10,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from yolo_deploy.checks.matching import Noise, has_partner, least_partner_score, same_rows
+from yolo_deploy.errors import InputError
 from yolo_deploy.images.detections import Detections
 from yolo_deploy.images.read import ImageLike
 from yolo_deploy.intervals import Array, Interval, bootstrap, share_of
@@ -17,15 +19,16 @@ from yolo_deploy.measure.accuracy import Flags
 from yolo_deploy.runner.runner import Runner
 from yolo_deploy.spec.reference import Found
 from yolo_deploy.spec.tolerances import PARTNER_SLACK
+from yolo_deploy.timing import OnStep
 
 
 class Runs:
     """One model's detections in some photos at any threshold, from as few runs as it needs."""
 
     def __init__(
-        self, runner: Runner, images: Sequence[ImageLike], on_progress: Callable[[float], None]
+        self, name: str, runner: Runner, images: Sequence[ImageLike], on_step: OnStep
     ) -> None:
-        self.runner, self.images, self._on_progress = runner, images, on_progress
+        self.name, self.runner, self.images, self._on_step = name, runner, images, on_step
         self._made: dict[float, list[Detections]] = {}
 
     def at(self, conf: float) -> list[Detections]:
@@ -36,13 +39,17 @@ class Runs:
         if lowest < conf and self.runner.spec.dialect.threshold_only_cuts:
             return [each[each.confidence > np.float32(conf)] for each in self._made[lowest]]
         if conf not in self._made:
-            lists = []
-            with closing(self.runner.stream(self.images, conf)) as stream:
-                for found in stream:
-                    lists.append(found)
-                    self._on_progress(len(lists) / len(self.images))
-            self._made[conf] = lists
+            self._made[conf] = list(self._run(conf))
         return self._made[conf]
+
+    def _run(self, conf: float) -> Iterator[Detections]:
+        with closing(self.runner.stream(self.images, conf, errors="yield")) as stream:
+            for done, (image, found) in enumerate(zip(self.images, stream, strict=True), 1):
+                if isinstance(found, InputError):
+                    photo = image if isinstance(image, str | os.PathLike) else f"image {done}"
+                    raise InputError(f"{self.name} cannot run on {photo}: {found}") from found
+                self._on_step(self.name, done / len(self.images))
+                yield found
 
 
 class Side(NamedTuple):
@@ -50,7 +57,7 @@ class Side(NamedTuple):
 
     found: Detections
     shared: Flags
-    narrowly: int  # how many of those are just under the other model's threshold
+    narrowly: int  # how many of the rest the other model finds just under its threshold
 
     @property
     def alone(self) -> Detections:
@@ -93,7 +100,6 @@ class BoxAgreement:
             weaker = weaker.rows(same_rows(weaker, shown, Noise()).sum(axis=1) == 0)
             shared = has_partner(ours, shown)
             narrowly = has_partner(ours.rows(~shared), weaker, PARTNER_SLACK)
-            shared[~shared] = narrowly
             return Side(own, shared, int(narrowly.sum()))
 
         photos = [
@@ -104,19 +110,20 @@ class BoxAgreement:
 
     @cached_property
     def counts(self) -> Array:
-        """`[photos, 2, 2]`: for the old model and the new, its shared boxes and all its boxes."""
-        sides = [[(x.shared.sum(), len(x.shared)) for x in photo[1:]] for photo in self.photos]
+        """`[photos, 2, 3]`: each model's boxes that are shared, narrowly missed, and in all."""
+        sides = [[(x.shared.sum(), x.narrowly, len(x.shared)) for x in y[1:]] for y in self.photos]
         return np.array(sides, np.float64)
 
     @cached_property
     def share(self) -> Interval | None:
         """The lesser share of either model's boxes that the other finds. None without boxes."""
-        totals = [(int(part), int(whole)) for part, whole in self.counts.sum(axis=0) if whole]
+        agreeing, boxes = _agreeing(self.counts.sum(axis=0))
+        totals = [(int(x), int(y)) for x, y in zip(agreeing, boxes, strict=True) if y]
         if not totals:
             return None
 
         def lesser(draws: Array) -> Array:
-            parts, wholes = np.tensordot(draws, self.counts, 1).transpose(2, 0, 1)
+            parts, wholes = _agreeing(np.tensordot(draws, self.counts, 1))
             shares: Array = np.where(wholes > 0, parts / wholes.clip(min=1), np.nan)
             return np.fmin(shares[:, :1], shares[:, 1:])
 
@@ -130,6 +137,16 @@ class BoxAgreement:
         """Up to `count` photos in which the models differ, from the one that differs most."""
         differing = (x for x in self.photos if not (x.old.shared.all() and x.new.shared.all()))
         return sorted(differing, key=lambda photo: -photo.difference)[:count]
+
+
+def _agreeing(counts: Array) -> tuple[Array, Array]:
+    """From `[..., 2, 3]`, each model's boxes that count as agreeing, and all its boxes.
+
+    Noise tips boxes over a threshold in both directions, so narrow misses agree as far as they
+    balance. Any more show that the scores or the threshold have moved.
+    """
+    shared, narrowly, boxes = np.moveaxis(counts, -1, 0)
+    return shared + narrowly.min(axis=-1, keepdims=True), boxes
 
 
 def _found(found: Detections, names: NDArray[np.str_]) -> Found:

@@ -279,6 +279,8 @@ def time_models(
 def _describe_frames(cases: Sequence[Case], photos: int, workload: Workload) -> str:
     sizes = sorted({size_of(frame) for case in cases for frame in case.images}, key=math.prod)
     span = f"{sizes[0]} to {sizes[-1]}" if sizes[1:] else str(sizes[0])
+    if photos and any(case.runner.metadata.source_size for case in cases):
+        return f"{counted(photos, 'photo')}, already decoded, and resized to any source size"
     if photos:
         return f"{counted(photos, 'photo')} of {span}, already decoded"
     if workload.frame_size:

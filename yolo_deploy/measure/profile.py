@@ -30,7 +30,7 @@ STAGE_OF = {
 }
 # A runtime may put words of its own around the name of a node that it has rewritten.
 SCOPE = re.compile(rf"(?<![a-z])({'|'.join(STAGE_OF)})[/:]")
-DECORATION = re.compile(r"^network[/:]|_nchwc$|/WithoutBiases$")
+DECORATION = re.compile(r"^network[/:]|_nchwc$|_token_\d+$|/WithoutBiases$")
 READING, REST, RESULTS = "reading", "rest of the runtime's call", "making Detections"
 ORDER = (READING, *dict.fromkeys(STAGE_OF.values()), REST, RESULTS)
 
