@@ -27,6 +27,9 @@ __all__ = [
     "ModelComparison",
     "Runner",
     "RuntimeFailure",
+    "Source",
+    "Stats",
+    "Streamed",
     "YoloDeployError",
     "__version__",
     "bench",
@@ -55,10 +58,12 @@ if TYPE_CHECKING:
     from yolo_deploy.measure.bench import Benchmark, bench
     from yolo_deploy.measure.evaluation import Evaluation, evaluate
     from yolo_deploy.runner.load import load
+    from yolo_deploy.runner.many import Streamed
     from yolo_deploy.runner.runner import Runner
+    from yolo_deploy.runner.stats import Stats
     from yolo_deploy.spec.options import BUNDLED
     from yolo_deploy.video.frame import Frame
-    from yolo_deploy.video.open import frames
+    from yolo_deploy.video.source import Source, frames
 else:
 
     def __getattr__(name: str) -> object:
@@ -81,14 +86,16 @@ else:
                 import yolo_deploy.comparing.compare as module
             case "Runner" | "load":
                 import yolo_deploy.runner.load as module
+            case "Stats" | "Streamed":
+                import yolo_deploy.runner.runner as module
             case "bench" | "Benchmark":
                 import yolo_deploy.measure.bench as module
             case "evaluate" | "Evaluation":
                 import yolo_deploy.measure.evaluation as module
             case "find_files":
                 import yolo_deploy.images.find as module
-            case "frames":
-                import yolo_deploy.video.open as module
+            case "frames" | "Source":
+                import yolo_deploy.video.source as module
             case "identify" | "Identified":
                 import yolo_deploy.export.identify as module
             case "read_picture":

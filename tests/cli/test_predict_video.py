@@ -161,13 +161,25 @@ def test_a_live_copy_grows_although_the_sound_that_was_announced_never_comes():
     assert len(shown("copy.mp4")) == 30
 
 
-def test_a_live_source_must_come_last(cli):
+def test_several_live_sources_run_at_once_after_the_files_and_outlive_a_failure():
     film("a.mp4", [0])
     with closing(Camera()) as camera:
-        url = f"http://{camera.address}/live"
-        assert (
-            cli("predict", MODEL, url, "a.mp4", "--json", fails="must come last").json["time"] == 0
-        )
+        live, lost = f"http://{camera.address}/live", f"http://{camera.address}/none"
+        sources = f"{live}?channel=1", "a.mp4", lost, f"{live}?channel=2"
+        heed_ctrl_c = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)
+        with start(*sources, "--json", "--save", "out", preexec_fn=heed_ctrl_c) as process:
+            try:
+                lines = [json.loads(process.stdout.readline()) for _ in range(40)]
+                process.send_signal(signal.SIGINT)
+                _, messages = process.communicate(timeout=30)
+            finally:
+                process.kill()
+    assert lines[0]["source"] == "a.mp4"
+    copies = {line["source"]: line["saved"] for line in lines[1:]}
+    assert set(copies) == {live, f"{live} #2"}
+    assert all(shown(copy) for copy in copies.values())
+    assert len(set(copies.values())) == 2
+    assert (process.returncode, messages.count("error:")) == (1, 1)
 
 
 def test_without_pyav_a_video_names_the_extra(cli, monkeypatch):

@@ -47,6 +47,7 @@ def test_the_public_names():
         "Identified",
         *("bench", "Benchmark", "evaluate", "Evaluation"),
         *("verify", "CheckError", "compare", "ModelComparison"),
+        *("Source", "Stats", "Streamed"),
     }
     assert set(yolo_deploy.__all__) == public
     assert all(hasattr(yolo_deploy, name) for name in public)

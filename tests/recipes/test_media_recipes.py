@@ -2,13 +2,14 @@
 
 import runpy
 import sys
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 from PIL import Image
 
 import yolo_deploy
-from tests.clips import film
+from tests.clips import film, picture
 from tests.helpers import DATA, ROOT, assert_same_rows
 from tests.swatches import NAMES, lit_cells
 
@@ -62,3 +63,34 @@ def test_tiling_as_a_program(tmp_path, monkeypatch, capsys):
     assert capsys.readouterr().out == "<Detections: 2 red, 2 green, 2 blue in 104x56>\n"
     with pytest.raises(SystemExit):  # out.png exists now
         runpy.run_path(TILED)["main"]()
+
+
+def test_crossings_are_counted_once_in_each_direction():
+    pytest.importorskip("trackers")
+    crossings = runpy.run_path(ROOT / "runtimes" / "count_crossings.py")["crossings"]
+
+    class Walkers:
+        """In place of a Runner: one box walks down, one up, and one stays above the line."""
+
+        spec, metadata = SimpleNamespace(names=NAMES), SimpleNamespace(fixed_thresholds=None)
+
+        def thresholds(self):
+            return 0.25, 0.5
+
+        def stream_many(self, sources, conf, classes):
+            for step in range(40):
+                corners = np.float32([[10, 4 * step], [100, 160 - 4 * step], [200, 10]])
+                scores = np.float32([0.15 if step % 5 == 4 else 0.3, 0.4, 0.5])
+                rows = np.hstack([corners, corners + 40]), scores, np.arange(3), np.array(NAMES)
+                yield 0, SimpleNamespace(time=step / 25), yolo_deploy.Detections(*rows, (300, 300))
+
+    found = sorted(each[1:] for each in crossings(Walkers(), "", (0, 100, 300, 100)))
+    assert found == [("green", "in"), ("red", "out")]
+
+
+def test_count_crossings_reads_a_video(tmp_path, capsys):
+    pytest.importorskip("trackers")
+    video = film(tmp_path / "v.mp4", range(0, 400, 40), draw=lambda _: picture(0))
+    main = runpy.run_path(ROOT / "runtimes" / "count_crossings.py")["main"]
+    main(MODEL, str(video), "0", "32", "128", "32")
+    assert capsys.readouterr().out == "0 in, 0 out\n"

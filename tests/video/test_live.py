@@ -6,7 +6,7 @@ import subprocess
 import sys
 import threading
 import traceback
-from contextlib import closing
+from contextlib import closing, suppress
 from pathlib import Path
 
 import numpy as np
@@ -196,3 +196,15 @@ def test_a_forked_child_leaves_the_parents_sources_alone(camera, tmp_path):
     command = [sys.executable, "-c", FORK, clip, clip, live_url(camera, "rtsp")]
     result = subprocess.run(command, capture_output=True, text=True, timeout=120)
     assert result.stdout == "49 49 True\n", result.stderr
+
+
+@pytest.mark.parametrize(
+    ("name", "how"),
+    [("a.ts", {}), ("a.h264", {}), ("a.mp4", {"muxer": {"movflags": "frag_keyframe+empty_moov"}})],
+)
+def test_a_recording_without_its_length_is_never_played_again(camera, tmp_path, name, how):
+    camera.files["/clip"], camera.sizes = film(tmp_path / name, **how).read_bytes(), False
+    with suppress(InputError):  # or it ends, where FFmpeg finds its duration
+        for frame in frames(f"http://{camera.address}/clip", timeout=30):
+            assert frame.number < 50
+    assert camera.requests.count("/clip") <= 3

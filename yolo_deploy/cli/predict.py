@@ -5,8 +5,8 @@ import glob
 import itertools
 import logging
 import os
-from collections import deque
-from collections.abc import Generator, Iterator, Sequence
+from collections import Counter, deque
+from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import dataclass
 from pathlib import Path
@@ -25,6 +25,7 @@ from yolo_deploy.images.draw import check_font
 from yolo_deploy.images.find import find_files
 from yolo_deploy.images.read import SUFFIXES
 from yolo_deploy.images.urls import scheme_of, without_secrets
+from yolo_deploy.runner.class_filter import split_classes
 from yolo_deploy.runner.load import load
 from yolo_deploy.runner.runner import Runner
 from yolo_deploy.spec.options import CheckpointOptions
@@ -45,7 +46,7 @@ def command(
         list[str],
         Argument(
             metavar="SOURCE...",
-            help="Images, videos, folders, globs, a camera's number, or an RTSP or HTTP URL.",
+            help="Images, videos, folders, globs, cameras' numbers, and RTSP or HTTP URLs.",
         ),
     ],
     conf: Annotated[float | None, Option(help="[default: the model's, or 0.25]")] = None,
@@ -84,7 +85,7 @@ def command(
             sources,
             conf=conf,
             iou=iou,
-            classes=_class_names(classes, runner.spec.names) if classes else None,
+            classes=split_classes(classes, runner.spec.names) if classes else None,
             save=save,
             save_txt=save_txt,
             font=font,
@@ -102,15 +103,16 @@ def command(
         raise Exit(1)
 
 
-def _class_names(values: list[str], known: tuple[str, ...]) -> list[str]:
-    """Commas separate classes, unless they are part of a class's name."""
-    lists = [value for value in values if value not in known]
-    return [value for value in values if value in known] + flags.split_commas(lists)
-
-
 def _print_outcomes(predictor: "Predictor", json: bool) -> tuple[int, int]:
     """Return how many inputs failed, and how many lists of boxes were cut at `max_det`."""
     failures = truncated = 0
+
+    def report(failure: Failure) -> None:
+        nonlocal failures
+        failures += 1
+        say(f"error: {failure}", style="red")
+
+    predictor.on_failure = report
     try:
         with progress() as bar, closing(predictor.outcomes()) as outcomes:
             task = bar.add_task("Detecting")
@@ -118,8 +120,7 @@ def _print_outcomes(predictor: "Predictor", json: bool) -> tuple[int, int]:
                 bar.update(task, total=predictor.total, completed=predictor.done)
                 bar.update(task, visible=not predictor.live)
                 if isinstance(outcome, Failure):
-                    failures += 1
-                    say(f"error: {outcome}", style="red")
+                    report(outcome)
                     continue
                 truncated += outcome.found.truncated
                 if json:
@@ -189,6 +190,7 @@ class Failure:
 
 
 Outcomes = Generator[Prediction | Failure, None, None]
+Record = Callable[[Frame, Detections], Prediction]
 
 
 class Predictor:
@@ -199,7 +201,8 @@ class Predictor:
     Attributes:
         total: The number of inputs, once the outcomes have begun.
         done: How many inputs are finished. A video that is half read counts as 0.5.
-        live: Whether the current input is a live source.
+        live: Whether the current inputs are live sources.
+        on_failure: Gets the failure of a live source, which cannot wait for another's next frame.
     """
 
     def __init__(
@@ -215,6 +218,9 @@ class Predictor:
         font: Path | None = None,
     ) -> None:
         self._stream = functools.partial(runner.stream, conf=conf, iou=iou, classes=classes)
+        self._stream_many = functools.partial(
+            runner.stream_many, conf=conf, iou=iou, classes=classes
+        )
         self._predict = functools.partial(runner.predict, conf=conf, iou=iou, classes=classes)
         self._stream([]).close()  # checks the options
         if font and not save:
@@ -227,6 +233,7 @@ class Predictor:
         if save_txt:
             self._labels = LabelFiles(save_txt, _common_folder(sources), runner.spec.names)
         self.total, self.done, self.live = 0, 0.0, False
+        self.on_failure: Callable[[Failure], None] = lambda failure: None
 
     def outcomes(self) -> Outcomes:
         """Yield a `Prediction` for each image or frame, in order, as soon as it is ready."""
@@ -237,13 +244,15 @@ class Predictor:
             except InputError as error:
                 yield Failure(source, error)
         self.total = len(inputs)
+        # Cameras and URLs come after the files, since a live source never ends.
+        files = [each for each in inputs if isinstance(each, Path)]
         # Images that follow each other go through the Runner together, so that they are batched.
-        for are_images, group in itertools.groupby(inputs, _is_still_image):
+        for are_images, group in itertools.groupby(files, _is_still_image):
             if are_images:
-                yield from self._run_images([Path(file) for file in group])
+                yield from self._run_images(list(group))
             else:
-                for video in group:
-                    yield from self._run_video(video)
+                yield from self._run_videos(list(group))
+        yield from self._run_videos([each for each in inputs if isinstance(each, str)])
 
     def _find_inputs(self, source: str) -> Sequence[Input]:
         if is_camera_or_url(source):
@@ -286,37 +295,77 @@ class Predictor:
             return Failure(str(file), error)
         return Prediction(str(file), found, saved, labels)
 
-    def _run_video(self, source: Input) -> Outcomes:
-        done_after = self.done + 1
-        try:
-            with closing(open_video(source, self._max_pixels)) as video:
-                if video.live and done_after < self.total:
-                    raise InputError("a live source never ends, so it must come last")
-                self.live = video.live
-                yield from self._run_frames(video)
-        except YoloDeployError as error:
-            name = without_secrets(str(source)) if scheme_of(source) else str(source)
-            yield Failure(name, error)
-        self.done = done_after
+    def _run_videos(self, sources: Sequence[Input]) -> Outcomes:
+        """Run each recording in its turn, and then all the live sources at once."""
+        with ExitStack() as stack:
+            live = []
+            for source in sources:
+                done_after = self.done + 1
+                try:
+                    video = open_video(source, self._max_pixels)
+                    if video.live:
+                        live.append(stack.enter_context(closing(video)))
+                        continue
+                    with closing(video):
+                        yield from self._run_recording(video)
+                except YoloDeployError as error:
+                    name = without_secrets(str(source)) if scheme_of(source) else str(source)
+                    yield Failure(name, error)
+                self.done = done_after
+            if live:
+                self.live = True
+                yield from self._run_live(live)
 
-    def _run_frames(self, video: Video) -> Outcomes:
+    def _run_recording(self, video: Video) -> Outcomes:
         done_before = self.done
         with ExitStack() as stack:
-            copy = writer = None
-            if self._copies:
-                copy, writer = stack.enter_context(self._copies.save_video(video))
-            folder = self._labels.new_video_folder(video.stem) if self._labels else None
-            frames = video.frames(on_sound=writer.add_sound if writer else None)
+            frames, record = self._outputs(video, stack)
             try:
                 for frame, found in stack.enter_context(closing(self._detect(frames))):
-                    if writer:
-                        writer.add_picture(np.asarray(found.draw(frame, font=self._font)), frame)
-                    labels = LabelFiles.save_frame(folder, frame.number, found) if folder else None
                     if video.seconds:
                         self.done = done_before + min(frame.time / video.seconds, 1)
-                    yield Prediction(video.name, found, copy, labels, frame.number, frame.time)
+                    yield record(frame, found)
             except InputError as error:  # caught here, so that the copy keeps the good frames
                 yield Failure(video.name, error)
+
+    def _run_live(self, videos: Sequence[Video]) -> Outcomes:
+        """One source's failure is reported at once, and the others go on."""
+        # The channels of a recorder may differ only in their parameters, which no name shows.
+        seen = Counter[str]()
+        for video in videos:
+            seen[video.name] += 1
+            video.name += f" #{seen[video.name]}" if seen[video.name] > 1 else ""
+
+        def fail(video: Video, error: InputError) -> None:
+            video.close()
+            self.on_failure(Failure(video.name, error))
+
+        with ExitStack() as stack:
+            outputs = {video: self._outputs(video, stack) for video in videos}
+            sources = {video: frames for video, (frames, _) in outputs.items()}
+            stream = stack.enter_context(closing(self._stream_many(sources, on_failure=fail)))
+            for video in videos:  # before the stream ends, which waits for its readers
+                stack.callback(video.close)
+            for video, frame, found in stream:
+                try:
+                    yield outputs[video][1](frame, found)
+                except InputError as error:
+                    fail(video, error)
+
+    def _outputs(self, video: Video, stack: ExitStack) -> tuple[Iterator[Frame], Record]:
+        """A video's frames, and the function that saves a frame's copy and its labels."""
+        copy = writer = None
+        if self._copies:
+            copy, writer = stack.enter_context(self._copies.save_video(video))
+        folder = self._labels.new_video_folder(video.stem) if self._labels else None
+
+        def record(frame: Frame, found: Detections) -> Prediction:
+            if writer:
+                writer.add_picture(np.asarray(found.draw(frame, font=self._font)), frame)
+            labels = LabelFiles.save_frame(folder, frame.number, found) if folder else None
+            return Prediction(video.name, found, copy, labels, frame.number, frame.time)
+
+        return video.frames(on_sound=writer.add_sound if writer else None), record
 
     def _detect(self, frames: Iterator[Frame]) -> Generator[tuple[Frame, Detections], None, None]:
         """Yield each frame with its detections, while the Runner works on the next frames."""
@@ -332,10 +381,8 @@ class Predictor:
                 yield in_flight.popleft(), found
 
 
-def _is_still_image(source: Input) -> bool:
-    if isinstance(source, str) or source.suffix.lower() in VIDEO_SUFFIXES:
-        return False
-    return not is_animation(source)
+def _is_still_image(file: Path) -> bool:
+    return file.suffix.lower() not in VIDEO_SUFFIXES and not is_animation(file)
 
 
 def _base_folder(source: str) -> Path:

@@ -1,7 +1,7 @@
 """What a Runner returns for one image."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -64,6 +64,23 @@ class Detections:
             "class_name": self.class_name.tolist(),
             "image_size": list(self.image_size),
         }
+
+    @classmethod
+    def from_dict(cls, fields: Mapping[str, Any]) -> "Detections":
+        """Read back `to_dict`, an answer of `yolo-deploy serve` or a line of `predict --json`.
+
+        Raises `InputError` if a field is missing, or the lists differ in length.
+        """
+        with InputError.explaining("these are no detections", KeyError, TypeError, ValueError):
+            count = len(fields["confidence"])
+            return cls(
+                np.array(fields["xyxy"], np.float32).reshape(count, 4),
+                np.array(fields["confidence"], np.float32).reshape(count),
+                np.array(fields["class_id"], np.int32).reshape(count),
+                np.array(fields["class_name"], np.str_).reshape(count),
+                Size(*fields["image_size"]),
+                bool(fields.get("truncated")),
+            )
 
     def to_yolo(self) -> str:
         """A YOLO label file: lines of class id, centre x, centre y, width and height, in 0..1."""

@@ -5,6 +5,7 @@ grey a channel stride of 0. A file is decoded by `file_formats.py`. If it has an
 it is not turned here, since turning it after the resize is far quicker.
 """
 
+import inspect
 import io
 import logging
 import os
@@ -101,7 +102,9 @@ class Shaped(Protocol):
 
 Pixels = NDArray[np.uint8]
 Color = Literal["rgb", "bgr"]
-ImageLike = StrPath | bytes | bytearray | memoryview | Image.Image | Pixels | DLPackTensor
+ImageLike = (
+    StrPath | bytes | bytearray | memoryview | IO[bytes] | Image.Image | Pixels | DLPackTensor
+)
 HostImage = Pixels | Image.Image | Turned  # an image that has been read
 
 
@@ -124,15 +127,33 @@ def read_image(image: ImageLike, max_pixels: int | None = None) -> HostImage:
         refuse_url(image)
         with _opened(image) as file:
             return _decode_file(file, max_pixels, image)
+    if is_file_object(image):
+        return read_image(_content_of(image), max_pixels)
     if hasattr(image, "__dlpack__"):
         refusals = BufferError, RuntimeError, TypeError, ValueError
         with InputError.explaining("cannot read the tensor; copy it to the CPU", *refusals):
             array = np.from_dlpack(cast(Any, image))
         return read_image(cast(Pixels, array), max_pixels)
     raise InputError(
-        "an image is a path, encoded bytes, a PIL image, or a uint8 array or tensor, "
-        f"not {type(image).__name__}"
+        "an image is a path, encoded bytes, a file object, a PIL image, or a uint8 array or "
+        f"tensor, not {type(image).__name__}"
     )
+
+
+def is_file_object(image: object) -> bool:
+    """Whether this is an open file, an upload, an HTTP response or the like."""
+    return hasattr(image, "read")
+
+
+def _content_of(file: Any) -> bytes:
+    """All of a file object, from its start if it can go back there, as Pillow reads one."""
+    with InputError.explaining("cannot read the file", OSError, ValueError):
+        if hasattr(file, "seekable") and file.seekable():
+            file.seek(0)
+        content = None if inspect.iscoroutinefunction(file.read) else file.read()
+    if not isinstance(content, bytes):
+        raise InputError("a file object must be in binary mode, and not asynchronous")
+    return content
 
 
 def read_picture(image: ImageLike, *, max_pixels: int | None = None) -> Image.Image:
@@ -170,6 +191,8 @@ def snapshot(image: ImageLike, max_pixels: int | None = None) -> ImageLike:
         return read_picture(image, max_pixels=max_pixels).copy()
     if isinstance(image, bytearray | memoryview):
         return bytes(image)
+    if is_file_object(image):
+        return _content_of(image)
     if not isinstance(image, np.ndarray):
         return image
     read_image(image, max_pixels)  # a check, which copies nothing

@@ -23,6 +23,12 @@ def class_ids(classes: Classes, names: Sequence[str]) -> tuple[int, ...]:
     return tuple(_class_id(one, names) for one in classes)
 
 
+def split_classes(values: Sequence[str], names: Sequence[str]) -> list[str]:
+    """The classes in what a user typed. Commas separate them, unless they are part of a name."""
+    lists = ([value] if value in names else map(str.strip, value.split(",")) for value in values)
+    return [each for classes in lists for each in classes]
+
+
 def _class_id(given: object, names: Sequence[str]) -> int:
     if isinstance(given, str) and given in names:
         return names.index(given)

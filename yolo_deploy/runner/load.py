@@ -1,5 +1,6 @@
 """`load`: choosing the runtime, the device and the precision for a model, and opening it."""
 
+import logging
 import os
 import shlex
 import sys
@@ -34,6 +35,8 @@ if TYPE_CHECKING:
     from torch import nn
 
     from yolo_deploy.networks.checkpoint import Checkpoint
+
+log = logging.getLogger(__name__)
 
 DEFAULT_CONCURRENCY = 2
 
@@ -127,6 +130,12 @@ def open_model(
     else:
         name, kind = model.name, FileKind.CHECKPOINT
     row, resolved = resolve(name, kind, metadata, options)
+    log.debug(
+        "Opening %s in %s on %s in %s, with %s threads and %d slots%s",
+        *(name, resolved.runtime, resolved.device, resolved.precision),
+        *(resolved.threads or "its default", resolved.concurrency),
+        f"; it was tuned for {metadata.tuning.runtime}" if metadata.tuning else "",
+    )
     with _advising_on_gpu_failure(name, row, options):
         path_or_network = model if isinstance(model, Path) else model.network
         return Runner(row.backend()(path_or_network, metadata, resolved), max_pixels)
@@ -159,6 +168,7 @@ def resolve(
             if options.precision in (None, *offered):
                 return row, _filled_in(options, row, metadata)
             reason = f"here it runs this model in {' or '.join(offered)}, not {options.precision}"
+        log.debug("Not running %s in %s: %s", name, row.where, reason)
         reasons.append(f"  {row.where}: {reason}")
     message = "\n".join([f"no runtime here can run {name}:", *reasons])
     if installed:

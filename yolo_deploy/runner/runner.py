@@ -6,12 +6,24 @@ graph, and `finish` turns one image's outputs into `Detections`.
 
 import itertools
 import os
-from collections.abc import Callable, Generator, Iterable, Sequence
+import time
+from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import suppress
-from functools import partial
+from functools import partial, wraps
 from pathlib import Path
-from typing import Literal, NamedTuple, Self, cast, get_args, overload
+from typing import (
+    Any,
+    Concatenate,
+    Literal,
+    NamedTuple,
+    ParamSpec,
+    Self,
+    TypeVar,
+    cast,
+    get_args,
+    overload,
+)
 
 import numpy as np
 
@@ -36,6 +48,7 @@ from yolo_deploy.images.read import (
     Pixels,
     check_color,
     check_size,
+    is_file_object,
     pin,
     pixels_of,
     read_image,
@@ -46,12 +59,18 @@ from yolo_deploy.images.read import (
 )
 from yolo_deploy.images.textures import textured
 from yolo_deploy.runner.class_filter import Classes, class_ids, of_classes
-from yolo_deploy.runner.scheduler import FORKED, MAX_READERS, Job, MakeJob, Scheduler, marks_call
+from yolo_deploy.runner.many import OnFailure, Streamed, as_they_come, log_failure
+from yolo_deploy.runner.scheduler import FORKED, MAX_READERS, Job, MakeJob, Scheduler
+from yolo_deploy.runner.stats import Recorder, Stats
 from yolo_deploy.runner.stream import OnError, in_order
 from yolo_deploy.spec.metadata import check_thresholds
 from yolo_deploy.spec.reference import Found
 from yolo_deploy.spec.spec import Size
 from yolo_deploy.spec.tensors import Outputs
+from yolo_deploy.video.source import frames
+
+Arguments = ParamSpec("Arguments")
+Returned = TypeVar("Returned")
 
 LARGEST_COPIED_FILE = 32 << 20  # bytes; a larger file waits as its resized pixels
 
@@ -69,6 +88,18 @@ class CallOptions(NamedTuple):
     thresholds: tuple[float, float]
     class_ids: tuple[int, ...] | None
     color: Color
+
+
+def _ends_before_close(
+    method: Callable[Concatenate["Runner", Arguments], Returned],
+) -> Callable[Concatenate["Runner", Arguments], Returned]:
+    """Refuse the call on a closed Runner. Once it has begun, `close` waits for it."""
+
+    @wraps(method)
+    def call(runner: "Runner", /, *given: Arguments.args, **named: Arguments.kwargs) -> Returned:
+        return runner._scheduler.before_close(partial(method, runner, *given, **named))
+
+    return call
 
 
 class Runner:
@@ -99,8 +130,9 @@ class Runner:
         width, height = self._input_size
         for _ in range(backend.settings.concurrency):  # the slots take turns, so each is warmed up
             self.infer([np.zeros((height, width, 3), np.uint8)], self.thresholds())
+        self._scheduler.recorder = Recorder()  # the warm-up does not count
 
-    @marks_call
+    @_ends_before_close
     def predict(
         self,
         image: ImageLike,
@@ -113,8 +145,8 @@ class Runner:
         """Find the objects in one image, on the calling thread.
 
         Args:
-            image: A path, encoded bytes, a PIL image, or a uint8 array or DLPack tensor shaped
-                `[H, W, 3]`, `[H, W, 4]` or `[H, W]`.
+            image: A path, encoded bytes, a binary file object, a PIL image, or a uint8 array or
+                DLPack tensor shaped `[H, W, 3]`, `[H, W, 4]` or `[H, W]`.
             conf: A box needs more than this, from 0 to 1. The default is `metadata.conf`.
             iou: NMS drops a box that overlaps a better one by more than this, from 0 to 1. The
                 default is the dialect's.
@@ -133,7 +165,7 @@ class Runner:
         outputs = self.infer([pixels], options.thresholds)
         return _detections_or_raise(self.finish(outputs, 0, original, options))
 
-    @marks_call
+    @_ends_before_close
     def predict_batch(
         self,
         images: Iterable[ImageLike],
@@ -179,10 +211,11 @@ class Runner:
         import asyncio  # slow to import, and most programs have no use for it
 
         options = self._check_call(conf, iou, classes, color)
-        future = self._scheduler.submit(partial(self._job, gpu_frames.borrow(image), options))
+        make_job = partial(self._job, gpu_frames.borrow(image), options)
+        future = self._scheduler.before_close(partial(self._scheduler.submit, make_job))
         return await asyncio.wrap_future(future)
 
-    @marks_call
+    @_ends_before_close
     def submit(
         self,
         image: ImageLike,
@@ -259,6 +292,7 @@ class Runner:
             InputError: An argument is bad, or an image is and `errors` is "raise".
             RuntimeFailure: As in `predict`, whatever `errors` is.
         """
+        self._scheduler.check_open()
         options = self._check_call(conf, iou, classes, color)
         _check_several(images)
         if errors not in get_args(OnError):
@@ -280,10 +314,62 @@ class Runner:
         results = in_order(iter(images), submit, self._scheduler.check_open, most_ahead, errors)
         return fork.in_this_process(results, FORKED)
 
-    def close(self) -> None:
-        """Finish the running batches and queued async calls, refuse all else, free everything.
+    def stream_many(
+        self,
+        sources: Iterable[Any] | Mapping[Any, Any],
+        conf: float | None = None,
+        iou: float | None = None,
+        *,
+        classes: Classes | None = None,
+        color: Color = "rgb",
+        on_failure: OnFailure = log_failure,
+    ) -> Generator[Streamed, None, None]:
+        """`predict` on several cameras or videos at once, in shared batches, starving none.
 
-        It may be called more than once. In a signal handler that interrupted a call, or in a
+        It yields `(source, frame, detections)` as each is ready. A live source gives its newest
+        frame each time. Closing or dropping the generator closes the sources that are from
+        `frames`. The other arguments are those of `predict`.
+
+        Args:
+            sources: A list, or a dict that gives them names. Each is what `frames` takes, what it
+                returns, or any other iterable of images.
+            on_failure: Called with the source and its `InputError` when a source fails, which ends
+                only that source. By default the error is logged.
+
+        Raises:
+            InputError: An argument is bad or, without `on_failure`, every source has failed.
+            RuntimeFailure: As in `predict`.
+        """
+        self._scheduler.check_open()
+        options = self._check_call(conf, iou, classes, color)
+        if not isinstance(sources, list | tuple | set | Mapping):
+            raise InputError("expected a list or a dict of sources; `stream` takes one")
+        given = list(sources.values() if isinstance(sources, Mapping) else sources)
+        readers = [
+            (
+                key,
+                frames(x, max_pixels=self.max_pixels)
+                if isinstance(x, str | os.PathLike | int)
+                else x,
+            )
+            for key, x in zip(sources, given, strict=True)
+        ]
+
+        def submit(image: ImageLike) -> Future[Detections]:  # its source waits, so it needs no copy
+            return self._scheduler.submit(partial(self._job, gpu_frames.borrow(image), options))
+
+        results = as_they_come(readers, submit, self._scheduler.check_open, on_failure)
+        return fork.in_this_process(results, FORKED)
+
+    def stats(self) -> Stats:
+        """The counts, batch sizes and times by stage since `load`, and the queue's depth now."""
+        return self._scheduler.recorder.snapshot(self._scheduler.queue_depth)
+
+    def close(self) -> None:
+        """Finish every call that has begun on any thread, refuse new ones, and free everything.
+
+        Open streams then raise. It may be called more than once.
+        In a signal handler that interrupted a call, or in a
         future's callback, it returns at once and another thread does the waiting.
         """
         self._scheduler.close(then=self._threads.close)
@@ -308,6 +394,16 @@ class Runner:
         Raises:
             InputError: The image is unreadable, too large, or not of the model's `source_size`.
         """
+        start = time.perf_counter()
+        try:
+            prepared = self._prepare(image, color)
+        except Exception:
+            self._scheduler.recorder.failed()
+            raise
+        self._scheduler.recorder.stage("prepare", start)
+        return prepared
+
+    def _prepare(self, image: ImageLike, color: Color) -> Prepared:
         rgb = self._read_rgb(image, color)
         original, source_size = size_of(rgb), self.metadata.source_size
         check_size(original, self.max_pixels)
@@ -336,7 +432,8 @@ class Runner:
             RuntimeFailure: The runtime failed, or the Runner is closed.
         """
         rows = np.array([thresholds] * len(images), np.float32)
-        return self._scheduler.in_slot(lambda backend, slot: backend.run(images, rows, slot))
+        run = self._scheduler.run_batch
+        return self._scheduler.in_slot(lambda backend, slot: run(backend, images, rows, slot))
 
     def finish(
         self, outputs: Outputs, index: int, original: Size, options: CallOptions | None = None
@@ -346,8 +443,9 @@ class Runner:
         `options` may name the classes to keep. Where the network's output is not finite, the
         error is returned, not raised, since it concerns only this image.
         """
-        count = outputs.counts[index, 0]
+        start, count = time.perf_counter(), outputs.counts[index, 0]
         if count < 0:
+            self._scheduler.recorder.failed()
             message = "the network's output is not finite for this image."
             if self.precision == "fp16":
                 message += f" Export it again, and give {option('images')} some photos like it."
@@ -362,7 +460,7 @@ class Runner:
         boxes = from_network_input(
             boxes.astype(np.float32), original, self._input_size, self.spec.dialect
         )
-        return Detections(
+        detections = Detections(
             np.multiply(boxes, [*original, *original], dtype=np.float32),  # fractions to pixels
             scores.astype(np.float32),
             classes.astype(np.int32),
@@ -370,6 +468,8 @@ class Runner:
             original,
             truncated=len(scores) == most < self.spec.candidate_count,
         )
+        self._scheduler.recorder.stage("finish", start, images=1)
+        return detections
 
     def device_seconds(self, images: Sequence[InputImage]) -> float | None:
         """Run a batch as `infer` does, and return the GPU's own time for it, or None on a CPU."""
@@ -421,7 +521,6 @@ class Runner:
     def _check_call(
         self, conf: float | None, iou: float | None, classes: Classes | None, color: Color
     ) -> CallOptions:
-        self._scheduler.check_open()
         check_color(color)
         return CallOptions(self.thresholds(conf, iou), self.class_ids(classes), color)
 
@@ -495,5 +594,10 @@ def _working_folder() -> Path | None:
 def _check_several(images: object) -> None:
     # An array with one axis may hold paths, as a column of a table does.
     lone = hasattr(images, "__dlpack__") and getattr(images, "ndim", 0) in (0, 2, 3)
-    if lone or isinstance(images, str | bytes) or not isinstance(images, Iterable):
+    if (
+        lone
+        or is_file_object(images)
+        or isinstance(images, str | bytes)
+        or not isinstance(images, Iterable)
+    ):
         raise InputError("expected several images, such as a list; `predict` takes one")

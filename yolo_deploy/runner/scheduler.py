@@ -11,6 +11,7 @@ only on a `SimpleQueue`, which is written in C and cannot be left half changed.
 import functools
 import queue
 import threading
+import time
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
@@ -20,16 +21,18 @@ from typing import Any, NamedTuple, ParamSpec, TypeVar
 import numpy as np
 
 from yolo_deploy import fork
-from yolo_deploy.backends.base import Backend, InputImage
+from yolo_deploy.backends.base import Backend, InputImage, Thresholds
 from yolo_deploy.cores import usable_cores
 from yolo_deploy.errors import InputError, RuntimeFailure
 from yolo_deploy.images.detections import Detections
+from yolo_deploy.runner.stats import Recorder
 from yolo_deploy.spec.tensors import Outputs
 
 Arguments = ParamSpec("Arguments")
 Returned = TypeVar("Returned")
 
 MAX_READERS = 8  # the most threads that decode and resize at once
+CLOSE_POLL_SECONDS = 0.001
 CLOSED = "this Runner is closed"
 FORKED = "a Runner cannot be used across a fork; call load() in the child"
 
@@ -84,6 +87,8 @@ class Scheduler:
         self._close_backend.atexit = False
         self._closed = False
         self._owner = fork.Owner(FORKED)
+        self._begun: dict[object, None] = {}  # a token for each call that `close` must wait for
+        self.recorder = Recorder()
 
         self._slot_count, self._max_batch = backend.settings.concurrency, backend.metadata.max_batch
         self._free_slots = _queue_of(self._slot_count)
@@ -107,6 +112,35 @@ class Scheduler:
         self._owner.check()
         if self._closed:
             raise RuntimeFailure(CLOSED)
+
+    @property
+    def queue_depth(self) -> int:
+        """The queued calls that are neither finished nor cancelled."""
+        return sum(call.make_job is not _cancelled for call in self._calls.copy())
+
+    @marks_call
+    def before_close(self, work: Callable[[], Returned]) -> Returned:
+        """Call `work` on this thread. If it starts, a `close` waits for it to end."""
+        token = object()
+        try:
+            self._begun[token] = None  # first, so that either `close` sees it or it sees `close`
+            self.check_open()
+            return work()
+        finally:
+            self._begun.pop(token, None)
+
+    def run_batch(
+        self, backend: Backend, images: Sequence[InputImage], thresholds: Thresholds, slot: int
+    ) -> Outputs:
+        """Run a batch in a slot that this thread holds, and record it."""
+        start = time.perf_counter()
+        try:
+            outputs = backend.run(images, thresholds, slot)
+        except Exception:
+            self.recorder.failed(len(images))
+            raise
+        self.recorder.stage("infer", start, batch=len(images))
+        return outputs
 
     @marks_call
     def in_slot(self, work: Callable[[Backend, int], Returned]) -> Returned:
@@ -151,7 +185,7 @@ class Scheduler:
         raise AssertionError("the queue holds no None")
 
     def close(self, then: Callable[[], None]) -> None:
-        """Refuse new calls, finish those that are queued, free the backend, and call `then`.
+        """Refuse new calls, finish those that have begun, free the backend, and call `then`.
 
         If the calls could be waiting for this very thread, another thread does all the waiting.
         """
@@ -180,7 +214,10 @@ class Scheduler:
     def _work(self, call: "_Call") -> None:
         """Prepare one image on a worker, and see that a batch will take it."""
         try:
-            self._ready.put((call, call.make_job()))
+            start = time.perf_counter()
+            job = call.make_job()
+            call.waits_since += time.perf_counter() - start
+            self._ready.put((call, job))
         except BaseException as error:
             if call.set_running_or_notify_cancel():
                 call.set_exception(error)
@@ -214,6 +251,7 @@ class Scheduler:
                 call, job = self._ready.get_nowait()
                 if call.set_running_or_notify_cancel():
                     batch[call] = job
+                    self.recorder.stage("wait", call.waits_since)
                 else:
                     self._calls.discard(call)
         return batch
@@ -223,7 +261,8 @@ class Scheduler:
             if not jobs:  # they were cancelled, or an earlier batch took them
                 return []
             thresholds = np.array([job.thresholds for job in jobs], np.float32)
-            outputs = self._open_backend().run([job.pixels for job in jobs], thresholds, slot)
+            images = [job.pixels for job in jobs]
+            outputs = self.run_batch(self._open_backend(), images, thresholds, slot)
         finally:
             self._free_slots.put(slot)
         return [job.finish(outputs, index) for index, job in enumerate(jobs)]
@@ -238,6 +277,8 @@ class Scheduler:
 
     @marks_call
     def _shut_down(self, then: Callable[[], None]) -> None:
+        while self._begun:  # the callers take no lock for this, which Ctrl-C could leave held
+            time.sleep(CLOSE_POLL_SECONDS)
         self._workers.shutdown()
         self._backend = None
         with self.paused():
@@ -254,6 +295,7 @@ class _Call(Future[Detections]):
     def __init__(self, make_job: MakeJob, when_done: Callable[[], None]) -> None:
         super().__init__()
         self.make_job, self._when_done = make_job, when_done
+        self.waits_since = time.perf_counter()  # moved on by the time that preparing it takes
         self._waiters: _Waiters = _Waiters()
         super().add_done_callback(_Call._let_go)  # type: ignore[arg-type]
 

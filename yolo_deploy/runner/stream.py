@@ -4,17 +4,21 @@ import queue
 import threading
 from collections.abc import Callable, Generator, Iterator
 from concurrent.futures import Future
-from typing import Literal, NamedTuple
+from contextlib import suppress
+from typing import Literal, NamedTuple, TypeVar
 
 from yolo_deploy.errors import InputError
 from yolo_deploy.images.detections import Detections
 from yolo_deploy.images.read import ImageLike
 from yolo_deploy.runner.scheduler import marks_call
+from yolo_deploy.video.source import Source
 
+Item = TypeVar("Item")
 OnError = Literal["raise", "skip", "yield"]
 Submit = Callable[[ImageLike], Future[Detections]]
 
 STOP_WAIT_SECONDS = 1.0  # a source that is stuck in a read cannot be interrupted
+CHECK_OPEN_SECONDS = 0.1
 
 
 class _Pending(NamedTuple):
@@ -39,7 +43,7 @@ def in_order(
     reader = _Reader(images, submit, most_ahead)
     try:
         reader.start()
-        while future := reader.next_done():
+        while future := reader.next_done(check_open):
             check_open()
             error = future.exception()
             if not isinstance(error, InputError) or errors == "raise":
@@ -48,6 +52,15 @@ def in_order(
                 yield error
     finally:
         reader.stop()
+
+
+@marks_call
+def next_while_open(items: queue.SimpleQueue[Item], check_open: Callable[[], None]) -> Item:
+    """Wait for an item, unless the Runner is closed meanwhile. A lost camera may never send one."""
+    while True:
+        check_open()
+        with suppress(queue.Empty):
+            return items.get(timeout=CHECK_OPEN_SECONDS)
 
 
 class _Reader(threading.Thread):
@@ -59,15 +72,15 @@ class _Reader(threading.Thread):
     def __init__(self, images: Iterator[ImageLike], submit: Submit, most_ahead: int) -> None:
         super().__init__(name="yolo-deploy-source", daemon=True)
         self._images, self._submit, self._most_ahead = images, submit, most_ahead
-        self._stopping = False
+        self._stopping = self._is_reading = False
         self._requests: queue.SimpleQueue[None] = queue.SimpleQueue()  # one for each result
         self._pending: queue.SimpleQueue[_Pending | BaseException] = queue.SimpleQueue()
 
     @marks_call
-    def next_done(self) -> Future[Detections] | None:
+    def next_done(self, check_open: Callable[[], None]) -> Future[Detections] | None:
         """Wait for the next image's future, or None at the end. Raises what the source raised."""
         self._requests.put(None)
-        pending = self._pending.get()
+        pending = next_while_open(self._pending, check_open)
         if isinstance(pending, StopIteration):
             return None
         if isinstance(pending, BaseException):
@@ -78,6 +91,8 @@ class _Reader(threading.Thread):
         """End the thread, which cancels the images that it has read ahead."""
         self._stopping = True
         self._requests.put(None)
+        if isinstance(self._images, Source) and self._is_reading and not self._images.connected:
+            self._images.close()  # or the thread would wait for a lost camera for ever
         if self.is_alive() and self is not threading.current_thread():
             self.join(STOP_WAIT_SECONDS)
 
@@ -100,7 +115,9 @@ class _Reader(threading.Thread):
                 self._requests.get()
                 ahead -= 1
                 continue
+            self._is_reading = True
             image = next(self._images)
+            self._is_reading = False
             pending = _Pending(self._submit(image), queue.SimpleQueue())
             pending.future.add_done_callback(pending.done.put)
             self._pending.put(pending)

@@ -65,6 +65,11 @@ class Video(ABC):
     has_sound = False
 
     @property
+    def connected(self) -> bool:
+        """False while a live source is lost."""
+        return True
+
+    @property
     def pixel_aspect(self) -> Fraction:
         """The width of an upright pixel over its height. It is known after the first frame."""
         return Fraction(1)

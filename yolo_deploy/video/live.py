@@ -49,22 +49,25 @@ NETWORK_OPTIONS = {
     "tls_verify": "1",
 }
 TIMEOUT_SECONDS = 10.0
+LEAST_OPENING_SECONDS = 3.0  # opening a stream reads a second of it
+# A recording in any other format can be sent without its length, and then looks like a camera.
+NEVER_RECORDED = {"rtsp", "hls", "dash", "mpjpeg"}
 FIRST_RETRY_SECONDS = 0.25
 LONGEST_RETRY_SECONDS = 4.0
 STOP_WAIT_SECONDS = 1.0  # a read from a silent camera cannot be interrupted; it times out later
 
 
-def open_camera(number: int, max_pixels: int | None) -> Video:
+def open_camera(number: int, max_pixels: int | None, timeout: float | None) -> Video:
     """Open one of this machine's cameras."""
     name = f"camera {number}"
     if sys.platform not in CAMERAS:
         raise InputError(f"cannot open {name}: cameras are not supported on {sys.platform}")
     kind, device, options = CAMERAS[sys.platform]
-    connect = functools.partial(_connect, device.format(number), name, options, kind)
-    return LiveVideo(connect(), connect, name, f"camera-{number}", max_pixels)
+    connect = functools.partial(_connect, device.format(number), name, options, timeout, kind)
+    return LiveVideo(connect(), connect, name, f"camera-{number}", max_pixels, timeout)
 
 
-def open_url(url: str, max_pixels: int | None) -> Video:
+def open_url(url: str, max_pixels: int | None, timeout: float | None) -> Video:
     """Open a URL: as a file if it leads to a recording or a picture, and else as a live video."""
     name, scheme = without_secrets(url), scheme_of(url)
     if scheme not in SCHEMES:
@@ -82,11 +85,11 @@ def open_url(url: str, max_pixels: int | None) -> Video:
 
     certificates = ssl.get_default_verify_paths().cafile
     options = NETWORK_OPTIONS | ({"ca_file": certificates} if certificates else {})
-    connect = functools.partial(_connect, url, name, options)
+    connect = functools.partial(_connect, url, name, options, timeout)
     with logged_errors() as errors:
         container = connect()
     if not _has_an_end(container):
-        return LiveVideo(container, connect, name, stem, max_pixels)
+        return LiveVideo(container, connect, name, stem, max_pixels, timeout)
     if format_of(container) == "mov":
         # An MP4's index may follow its frames. If the server cannot seek back to them, download it.
         can_seek = _reaches_its_frames(container)
@@ -95,20 +98,21 @@ def open_url(url: str, max_pixels: int | None) -> Video:
 
 
 def _connect(
-    address: str, name: str, options: dict[str, str], kind: str | None = None
+    address: str, name: str, options: dict[str, str], timeout: float | None, kind: str | None = None
 ) -> InputContainer:
+    timeout = min(timeout or TIMEOUT_SECONDS, TIMEOUT_SECONDS)
     try:
         return av.open(
             address,
             format=kind,
             container_options=options,
-            timeout=TIMEOUT_SECONDS,
+            timeout=(max(timeout, LEAST_OPENING_SECONDS), timeout),
             metadata_errors="replace",
         )
     except (av.FFmpegError, ValueError) as error:
         cause = getattr(error, "strerror", None) or "this build of PyAV cannot read it"
         if isinstance(error, av.ExitError):
-            cause = f"no answer in {TIMEOUT_SECONDS:g} s"
+            cause = f"no answer in {max(timeout, LEAST_OPENING_SECONDS):g} s"
         elif getattr(error, "errno", None) == errno.EIO and scheme_of(address) in SECURE_SCHEMES:
             cause += ". If its certificate is your own, name that in SSL_CERT_FILE."
         # PyAV's exception holds the address, with its password.
@@ -161,9 +165,11 @@ class LiveVideo(DecodedVideo):
         name: str,
         stem: str,
         max_pixels: int | None,
+        timeout: float | None,
     ) -> None:
         super().__init__(Decoder(container, name, max_pixels, live=True), stem)
-        self._connect, self._max_pixels = connect, max_pixels
+        self._connect, self._max_pixels, self._timeout = connect, max_pixels, timeout
+        self._first_packet: tuple[int | None, bytes] | None = None  # of the latest connection
         self._began = time.monotonic()
         self._lost = False
         self._thread: threading.Thread | None = None
@@ -176,17 +182,28 @@ class LiveVideo(DecodedVideo):
         self._ended = False
         self._failure: BaseException | None = None
 
+    @property
+    def connected(self) -> bool:
+        return not (self._lost or self._ended)
+
     def frames(self, on_sound: OnSound | None = None) -> Generator[Frame, None, None]:
         """Yield the newest frame each time. If that has been yielded already, wait for the next."""
-        self._thread = threading.Thread(
-            target=self._receive, args=(on_sound,), name="yolo-deploy-live", daemon=True
-        )
-        self._thread.start()
+        with self._changed:  # or another thread could close the container under the new thread
+            if self._stop.is_set():
+                return
+            self._thread = threading.Thread(
+                target=self._receive, args=(on_sound,), name="yolo-deploy-live", daemon=True
+            )
+            self._thread.start()
         seen = 0
+
+        def has_news() -> bool:
+            return self._received > seen or self._ended or self._stop.is_set()
+
         while True:
             with self._changed:
-                while self._received == seen and not self._ended and not self._stop.is_set():
-                    self._changed.wait()
+                if not self._changed.wait_for(has_news, self._timeout):
+                    raise InputError(f"{self.name} has sent no frame for {self._timeout:g} s")
                 newest = self._newest if self._received > seen else None
                 seen = self._received
             if self._failure:
@@ -197,8 +214,10 @@ class LiveVideo(DecodedVideo):
 
     def close(self) -> None:
         """Stop the thread, which hangs up. Any thread may call this."""
-        self._stop.set()
         with self._changed:
+            if self._stop.is_set():
+                return
+            self._stop.set()
             self._changed.notify_all()
         if self._thread is None:
             self._decoder.container.close()
@@ -221,10 +240,14 @@ class LiveVideo(DecodedVideo):
 
     def _receive_until_lost(self, on_sound: OnSound | None) -> str:
         """Decode until the connection ends, and return the reason for a message."""
+        is_first = bool(scheme_of(self.name)) and self._decoder.format not in NEVER_RECORDED
         try:
             for packet in self._decoder.packets():
                 if self._stop.is_set():
                     break
+                if is_first and packet.stream is self._decoder.stream and packet.size:
+                    self._refuse_replay((packet.pts, bytes(packet)))
+                    is_first = False
                 with suppress(av.FFmpegError):  # the picture heals at the next key frame
                     for decoded in self._decoder.decode(packet, on_sound):
                         self._hand_over(decoded)
@@ -233,6 +256,15 @@ class LiveVideo(DecodedVideo):
         except av.FFmpegError as error:
             return str(error.strerror)
         return "it ended"
+
+    def _refuse_replay(self, first_packet: tuple[int | None, bytes]) -> None:
+        """No camera starts two connections with the same picture, to the bit, at the same time."""
+        if first_packet == self._first_packet:
+            raise InputError(
+                f"{self.name} is a recording that is sent without its length. It was read as a "
+                "live source, so frames were dropped. Download it, and give the file."
+            )
+        self._first_packet = first_packet
 
     def _hand_over(self, decoded: Decoded) -> None:
         if self._lost:
