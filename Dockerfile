@@ -11,8 +11,10 @@ ENV XDG_CACHE_HOME=/tmp/cache
 
 COPY pyproject.toml README.md LICENSE /src/
 COPY yolo_deploy /src/yolo_deploy
-RUN pip install --no-cache-dir "/src[${EXTRA},opencv,video]" && rm -r /src
+RUN pip install --no-cache-dir "/src[${EXTRA},opencv,video,serve]" && rm -r /src
 
+# For `serve --host 0.0.0.0`. See docs/serving.md.
+EXPOSE 8000
 USER nobody
 WORKDIR /data
 ENTRYPOINT ["yolo-deploy"]

@@ -78,6 +78,8 @@ gpu-check:
 .venv/installed: pyproject.toml
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --editable ".[dev]"
+# For a recipe's test. Its own requirements would put a second OpenCV over ours.
+	$(BIN)/pip install --quiet --no-deps trackers pydeprecate
 	touch $@
 
 # With a GPU the demo has an environment of its own, as the dev extra is for CUDA 13 and no Jetson.

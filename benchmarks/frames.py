@@ -62,9 +62,10 @@ class Bare:
         levels = spec.dialect.divisor * np.float32([spec.dialect.mean, spec.dialect.std])
         self.mean, self.std = levels[..., None, None]
 
-    def output(self, frame: np.ndarray) -> np.ndarray:
+    def output(self, frame: np.ndarray | Image.Image) -> np.ndarray:
         """The raw grid. This leaves out decode and NMS, which favours it."""
-        picture, spec = Image.fromarray(frame), self.spec
+        picture = frame if isinstance(frame, Image.Image) else Image.fromarray(frame)
+        spec = self.spec
         size, left, top, _, _ = place(Size(*picture.size), spec.size, spec.dialect)
         small = picture.resize(size, Image.Resampling.BILINEAR)
         if spec.dialect.letterbox:

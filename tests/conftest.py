@@ -7,6 +7,7 @@ import torch
 
 import yolo_deploy
 from tests import swatches
+from tests.browser import page  # noqa: F401
 from tests.every_backend import backend, built_engines, open_runner  # noqa: F401
 from tests.helpers import Result, write_scenes
 from tests.measure.clock import machine  # noqa: F401

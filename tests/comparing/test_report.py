@@ -7,6 +7,7 @@ import pytest
 from markdown_it import MarkdownIt
 from PIL import Image
 
+from tests.browser import fits_its_window
 from tests.helpers import write_voc
 from tests.swatches import OPTIONS, Swatches, scene
 from yolo_deploy.export import to_onnx
@@ -81,3 +82,14 @@ def test_a_report_without_labels_or_differences_says_so(
     text = (tmp_path / "r.html").read_text("utf-8")
     assert "The photos have no labels" in text
     assert "In no photo" in text
+
+
+@pytest.mark.parametrize("width", [375, 1200])
+def test_the_page_fits_a_phone_and_a_desktop(machine, cli, files, tmp_path, page, width):
+    old, new, data = files
+    cli("compare", old, new, "--data", data, "--report", tmp_path / "r.html", fails="agreement")
+    page.set_viewport_size({"width": width, "height": 700})
+    page.goto(url := (tmp_path / "r.html").as_uri())
+    assert fits_its_window(page)
+    assert page.evaluate("[...document.images].every((image) => image.naturalWidth > 0)")
+    assert [each for each in page.requested if not each.startswith("data:")] == [url]

@@ -24,6 +24,7 @@ COMMANDS = {
     "optimize": "Time checked variants of a model here, and write the fastest.",
     "verify": "Run the parity check on an exported file.",
     "predict": "Detect objects in images, videos, cameras and streams.",
+    "serve": "Serve a model over HTTP, with a page, metrics and reloads.",
     "bench": "Time models from an array in host memory to Detections.",
     "eval": "Measure mAP on labelled images, and find the best threshold.",
     "compare": "Judge whether a new model is safe to ship in place of the old.",

@@ -17,12 +17,13 @@ PANELS = {
     "The file": "max_batch max_det fixed_thresholds source_size fast_resize keep_fp32",
     "Engines": "builder throughput architecture",
     "Timing": "frame_size callers seconds max_seconds profile",
-    "Running the model": "runtime device threads",
+    "Limits on a request": "max_bytes timeout max_queue",
+    "Running the model": "runtime device threads concurrency",
     "Output": "output overwrite save save_txt font report plot json help",
     "Reading a checkpoint": " ".join(CheckpointOptions.__annotations__),
 }
 # The meaning of these flags differs between commands. Each joins another flag, if that is there.
-BESIDE = {"batch": "seconds", "precision": "runtime"}
+BESIDE = {"batch": "seconds", "precision": "runtime", "max_pixels": "max_bytes"}
 
 
 class Command(TyperCommand):

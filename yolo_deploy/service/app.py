@@ -1,0 +1,192 @@
+"""The HTTP application: its paths, its API key, and the answer to each kind of failure."""
+
+import asyncio
+import hmac
+import logging
+from importlib.resources import files
+from typing import Annotated, Any
+
+import msgspec
+from fastapi import APIRouter, Depends, FastAPI, HTTPException, Query, Request, Response
+from fastapi.exceptions import RequestValidationError
+from fastapi.responses import HTMLResponse, JSONResponse
+from fastapi.security import HTTPAuthorizationCredentials, HTTPBearer
+from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+from pydantic import BaseModel, ConfigDict, Field
+
+from yolo_deploy import __version__
+from yolo_deploy.errors import InputError, RuntimeFailure
+from yolo_deploy.service.metrics import CountRequests, registry_for
+from yolo_deploy.service.model import ServedModel
+from yolo_deploy.service.options import ServeOptions
+from yolo_deploy.service.upload import OPENAPI_BODY, uploaded
+
+log = logging.getLogger(__name__)
+
+RETRY = {"Retry-After": "1"}
+PAGE_POLICY = (
+    "default-src 'none'; script-src 'unsafe-inline'; style-src 'unsafe-inline'; "
+    "img-src blob: data:; connect-src 'self'"
+)
+
+
+class Settings(BaseModel):
+    """The query of `/detect`. A misspelt name is refused, since it would leave a default."""
+
+    model_config = ConfigDict(extra="forbid")
+    conf: float | None = Field(None, description="A box needs more than this, from 0 to 1.")
+    iou: float | None = Field(None, description="For NMS, from 0 to 1.")
+    classes: list[str] = Field([], description="Keep only these classes: names or ids.")
+
+
+class Answer(BaseModel):
+    """The objects in an image, by falling score. `Detections.from_dict` reads it."""
+
+    xyxy: list[list[float]] = Field(description="x1, y1, x2, y2 in pixels of the upright image.")
+    confidence: list[float]
+    class_id: list[int]
+    class_name: list[str]
+    image_size: list[int] = Field(description="The width and the height.")
+    truncated: bool = Field(description="Whether the list reached the model's max_det.")
+    sha256: str = Field(description="Of the file of the model that gave this answer.")
+
+
+class ModelInfo(BaseModel):
+    """The model that is being served."""
+
+    sha256: str
+    runtime: str
+    device: str
+    precision: str
+    metadata: dict[str, Any]
+
+
+class Problem(BaseModel):
+    """Why a request got no answer."""
+
+    detail: str
+
+
+PROBLEMS: dict[int | str, dict[str, Any]] = {
+    status: {"model": Problem, "description": description}
+    for status, description in {
+        413: "The request has too many bytes.",
+        422: "The image or the query is bad, or the image has too many pixels.",
+        503: "The queue is full or the detector has failed. Try again after Retry-After.",
+        504: "The request took too long.",
+    }.items()
+}
+
+
+def create_app(model: ServedModel, options: ServeOptions) -> FastAPI:
+    """The application for a model that is loaded. FastAPI's own pages would fetch scripts."""
+    app = FastAPI(title="yolo-deploy", version=__version__, docs_url=None, redoc_url=None)
+    app.add_middleware(CountRequests, registry=(registry := registry_for(model)))
+    app.add_exception_handler(RequestValidationError, _explain_query)
+    guarded, queue = _guarded_by(options.key), _Queue(options.max_queue)
+    page = files(__package__).joinpath("page.html").read_text(encoding="utf-8")
+
+    @guarded.post(
+        "/detect",
+        operation_id="detect",
+        response_model=Answer,
+        responses=PROBLEMS,
+        openapi_extra={"requestBody": OPENAPI_BODY},
+    )
+    async def detect(request: Request, settings: Annotated[Settings, Query()]) -> Response:
+        """Find the objects in an image, sent as the body or as the one file of a form."""
+        queue.require_room()  # before the upload, so that a refusal is quick
+        try:
+            async with (
+                asyncio.timeout(options.timeout),
+                uploaded(request, options.max_bytes) as file,
+            ):
+                with queue:  # only now, so that a slow upload keeps nobody out
+                    found, digest = await model.detect(file, **dict(settings))
+        except TimeoutError:
+            raise HTTPException(504, f"the request took over {options.timeout:g} s") from None
+        except InputError as error:
+            raise HTTPException(422, str(error)) from None
+        except (RuntimeFailure, MemoryError, OSError) as error:  # none is the client's business
+            log.error("a request failed: %r", error)
+            raise HTTPException(503, "the detector failed; its log says why", RETRY) from None
+        answer = found.to_dict() | {"truncated": found.truncated, "sha256": digest}
+        return Response(msgspec.json.encode(answer), media_type="application/json")
+
+    @guarded.get("/model", operation_id="model")
+    async def describe() -> ModelInfo:
+        """The model's metadata, where it runs, and the SHA-256 of its file."""
+        runner, digest = model.current
+        return ModelInfo(
+            sha256=digest,
+            runtime=runner.runtime,
+            device=runner.device,
+            precision=runner.precision,
+            metadata=msgspec.to_builtins(runner.metadata),
+        )
+
+    @guarded.get("/metrics", include_in_schema=False)
+    async def metrics() -> Response:
+        return Response(generate_latest(registry), media_type=CONTENT_TYPE_LATEST)
+
+    @app.get("/health", operation_id="health")
+    async def health() -> dict[str, str]:
+        """The process is alive."""
+        return {"status": "alive"}
+
+    @app.get("/ready", operation_id="ready", responses={503: PROBLEMS[503]})
+    async def ready() -> dict[str, str]:
+        """The model is loaded, and the queue has room."""
+        queue.require_room()
+        return {"status": "ready"}
+
+    @app.get("/", include_in_schema=False)
+    async def show_page() -> Response:
+        return HTMLResponse(page, headers={"Content-Security-Policy": PAGE_POLICY})
+
+    app.include_router(guarded)
+    return app
+
+
+class _Queue:
+    """Counts the images that are with the Runner. Only the event loop's thread uses it."""
+
+    def __init__(self, most: int) -> None:
+        self._most, self._depth = most, 0
+
+    def require_room(self) -> None:
+        if self._depth >= self._most:
+            raise HTTPException(503, f"the queue is full, with {self._most} images", RETRY)
+
+    def __enter__(self) -> None:
+        self.require_room()
+        self._depth += 1
+
+    def __exit__(self, *exception: object) -> None:
+        self._depth -= 1
+
+
+def _guarded_by(key: str) -> APIRouter:
+    """A router whose paths need the key, if there is one."""
+
+    async def check(
+        given: Annotated[
+            HTTPAuthorizationCredentials | None, Depends(HTTPBearer(auto_error=False))
+        ],
+    ) -> None:
+        # HTTP's headers are read as Latin-1, so this gives back the bytes that the client sent.
+        if not given or not hmac.compare_digest(given.credentials.encode("latin-1"), key.encode()):
+            reason = "send the API key in the header `Authorization: Bearer KEY`"
+            raise HTTPException(401, reason, {"WWW-Authenticate": "Bearer"})
+
+    if not key:
+        return APIRouter()
+    refusal = {"model": Problem, "description": "The API key is missing or wrong."}
+    return APIRouter(dependencies=[Depends(check)], responses={401: refusal})
+
+
+async def _explain_query(request: Request, error: Exception) -> Response:
+    """One sentence, as for any other problem, in place of FastAPI's list."""
+    assert isinstance(error, RequestValidationError)
+    faults = (f"{each['loc'][-1]}: {each['msg']}" for each in error.errors())
+    return JSONResponse({"detail": f"{'; '.join(faults)}. It takes conf, iou and classes."}, 422)
