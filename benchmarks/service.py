@@ -20,7 +20,6 @@ from pathlib import Path
 
 import numpy as np
 import psutil
-import uvloop
 
 import yolo_deploy
 from benchmarks.common import photos
@@ -155,4 +154,4 @@ async def overload(model: str, seconds: float = 10) -> None:
 
 
 if __name__ == "__main__":
-    uvloop.run({"rate": rate, "soak": soak, "overload": overload}[sys.argv[1]](*sys.argv[2:]))
+    asyncio.run({"rate": rate, "soak": soak, "overload": overload}[sys.argv[1]](*sys.argv[2:]))

@@ -44,7 +44,9 @@ def crossings(
                 yield frame.time, runner.spec.names[class_id], direction
 
 
-def main(model: str, source: str, *rest: str) -> None:
+def main(model: str = "", source: str = "", *rest: str) -> None:
+    if len(rest) < 4:
+        sys.exit(__doc__)
     line, classes, counts = (
         [float(each) for each in rest[:4]],
         rest[4:] or None,

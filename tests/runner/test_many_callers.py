@@ -125,6 +125,9 @@ def test_a_file_object_is_an_image_and_detections_come_back_from_a_dict(runner, 
         with pytest.raises(InputError, match="several images"):
             runner.predict_batch(file)
     assert_scene(later.result(), 2)
+    two = io.BytesIO((first := SlowFile(1).getvalue()) + path.read_bytes())
+    two.seek(len(first))
+    assert_scene(runner.predict(two), 2)
     for broken, reason in ((file, "closed"), (io.StringIO("a.png"), "binary")):
         with pytest.raises(InputError, match=reason):
             runner.predict(broken)

@@ -87,6 +87,8 @@ def test_the_query_holds_the_options(serve):
         ("?conf=nan", {"content": png(0)}, 422, "conf must be"),
         ("?conf=high", {"content": png(0)}, 422, "conf: "),
         ("?confidence=0.9", {"content": png(0)}, 422, "confidence: "),
+        ("?conf=0.1&conf=0.9", {"content": png(0)}, 422, "only once"),
+        ("", {"files": [("image", png(0))] * 3}, 422, "one file"),
         ("?classes=cat", {"content": png(0)}, 422, "no class 'cat'"),
         ("", {"content": str(MODEL)}, 422, "not an image"),
         ("", {"content": b""}, 422, "image"),

@@ -2,6 +2,7 @@
 
 import base64
 import hashlib
+import http.client
 import itertools
 import shutil
 import signal
@@ -101,6 +102,23 @@ def test_a_connection_that_never_finishes_its_headers_is_closed(monkeypatch):
     finally:
         server.should_exit = True
         thread.join()
+
+
+def test_a_client_that_sends_all_before_it_reads_hears_the_refusal():
+    with start(MODEL, "--max-bytes", 1000) as server:
+        connection = http.client.HTTPConnection("127.0.0.1", server.port, timeout=PATIENCE)
+        for mode in ("keep-alive", "close"):
+            connection.request("POST", "/detect", bytes(20_000_000), {"Connection": mode})
+            answer = connection.getresponse()
+            assert (answer.status, b"1,000 bytes" in answer.read()) == (413, True)
+
+
+def test_an_offer_of_http_2_is_ignored():
+    offer = {"Connection": "Upgrade, HTTP2-Settings", "Upgrade": "h2c", "HTTP2-Settings": ""}
+    with start(MODEL) as server, client_of(server) as client:
+        for seed in range(2):
+            answer = client.post("/detect", content=png(seed), headers=offer).json()
+            assert_scene(Detections.from_dict(answer), seed)
 
 
 def test_a_port_that_is_taken(cli):

@@ -146,11 +146,12 @@ def is_file_object(image: object) -> bool:
 
 
 def _content_of(file: Any) -> bytes:
-    """All of a file object, from its start if it can go back there, as Pillow reads one."""
+    """The rest of a file object or, if it has just been written or read to its end, all of it."""
     with InputError.explaining("cannot read the file", OSError, ValueError):
-        if hasattr(file, "seekable") and file.seekable():
-            file.seek(0)
         content = None if inspect.iscoroutinefunction(file.read) else file.read()
+        if content == b"" and hasattr(file, "seekable") and file.seekable():
+            file.seek(0)
+            content = file.read()
     if not isinstance(content, bytes):
         raise InputError("a file object must be in binary mode, and not asynchronous")
     return content

@@ -16,6 +16,7 @@ from pydantic import BaseModel, ConfigDict, Field
 
 from yolo_deploy import __version__
 from yolo_deploy.errors import InputError, RuntimeFailure
+from yolo_deploy.service.admission import RETRY, Admission, Queue
 from yolo_deploy.service.metrics import CountRequests, registry_for
 from yolo_deploy.service.model import ServedModel
 from yolo_deploy.service.options import ServeOptions
@@ -23,7 +24,6 @@ from yolo_deploy.service.upload import OPENAPI_BODY, uploaded
 
 log = logging.getLogger(__name__)
 
-RETRY = {"Retry-After": "1"}
 PAGE_POLICY = (
     "default-src 'none'; script-src 'unsafe-inline'; style-src 'unsafe-inline'; "
     "img-src blob: data:; connect-src 'self'"
@@ -81,9 +81,14 @@ PROBLEMS: dict[int | str, dict[str, Any]] = {
 def create_app(model: ServedModel, options: ServeOptions) -> FastAPI:
     """The application for a model that is loaded. FastAPI's own pages would fetch scripts."""
     app = FastAPI(title="yolo-deploy", version=__version__, docs_url=None, redoc_url=None)
-    app.add_middleware(CountRequests, registry=(registry := registry_for(model)))
+    guarded, queue, registry = (
+        _guarded_by(options.key),
+        Queue(options.max_queue),
+        registry_for(model),
+    )
+    app.add_middleware(Admission, queue=queue)
+    app.add_middleware(CountRequests, registry=registry)
     app.add_exception_handler(RequestValidationError, _explain_query)
-    guarded, queue = _guarded_by(options.key), _Queue(options.max_queue)
     page = files(__package__).joinpath("page.html").read_text(encoding="utf-8")
 
     @guarded.post(
@@ -95,7 +100,8 @@ def create_app(model: ServedModel, options: ServeOptions) -> FastAPI:
     )
     async def detect(request: Request, settings: Annotated[Settings, Query()]) -> Response:
         """Find the objects in an image, sent as the body or as the one file of a form."""
-        queue.require_room()  # before the upload, so that a refusal is quick
+        if any(request.query_params.getlist(name)[1:] for name in ("conf", "iou")):
+            raise HTTPException(422, "give conf and iou only once each")
         try:
             async with (
                 asyncio.timeout(options.timeout),
@@ -146,24 +152,6 @@ def create_app(model: ServedModel, options: ServeOptions) -> FastAPI:
 
     app.include_router(guarded)
     return app
-
-
-class _Queue:
-    """Counts the images that are with the Runner. Only the event loop's thread uses it."""
-
-    def __init__(self, most: int) -> None:
-        self._most, self._depth = most, 0
-
-    def require_room(self) -> None:
-        if self._depth >= self._most:
-            raise HTTPException(503, f"the queue is full, with {self._most} images", RETRY)
-
-    def __enter__(self) -> None:
-        self.require_room()
-        self._depth += 1
-
-    def __exit__(self, *exception: object) -> None:
-        self._depth -= 1
 
 
 def _guarded_by(key: str) -> APIRouter:

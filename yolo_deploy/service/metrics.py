@@ -13,6 +13,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from yolo_deploy.runner.stats import BOUNDS
 from yolo_deploy.service.model import ServedModel
 
+PATHS = {"/detect", "/model", "/metrics", "/health", "/ready", "/"}
 BATCH_BOUNDS = (1, 2, 4, 8, 16, 32, 64)
 
 
@@ -52,7 +53,7 @@ class CountRequests:
             await self._app(scope, receive, send_and_note)
         finally:
             # Only our own paths become labels, or a client could fill the memory with others.
-            path = getattr(scope.get("route"), "path", "other")
+            path = scope["path"] if scope.get("path") in PATHS else "other"
             self._requests.labels(path, status).inc()
             self._seconds.labels(path).observe(time.perf_counter() - start)
 

@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import queue
+import re
 import signal
 import socket
 import sys
@@ -24,6 +25,7 @@ log = logging.getLogger(__name__)
 
 IDLE_SECONDS = 75  # longer than proxies keep a connection, which they would otherwise find closed
 MOST_FILES = 65536
+HTTP2_OFFER = re.compile(rb"\r\nupgrade: *h2c(?=\r\n)", re.IGNORECASE)
 
 
 def serve(path: Path, load: Callable[[Path], Runner], options: ServeOptions) -> None:
@@ -35,6 +37,7 @@ def serve(path: Path, load: Callable[[Path], Runner], options: ServeOptions) -> 
         config = uvicorn.Config(
             create_app(model, options),
             http=_Protocol,
+            loop="asyncio",  # uvloop accepts one connection a turn, so new ones starve under load
             ws="none",
             lifespan="off",
             log_config=None,
@@ -65,9 +68,17 @@ def serve(path: Path, load: Callable[[Path], Runner], options: ServeOptions) -> 
 
 
 class _Protocol(HttpToolsProtocol):
-    """Closes a connection on which no request starts. uvicorn alone would keep it for ever."""
+    """uvicorn's fast protocol, with two gaps closed."""
+
+    def data_received(self, data: bytes) -> None:
+        """httptools loses the body of a request that offers HTTP/2, as Java's client does."""
+        if not self.cycle or self.cycle.response_complete:
+            head, end, body = data.partition(b"\r\n\r\n")
+            data = HTTP2_OFFER.sub(b"", head + end) + body
+        super().data_received(data)
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
+        """uvicorn would keep a connection on which no request starts for ever."""
         super().connection_made(transport)
         self._watch = self.loop.call_later(IDLE_SECONDS, self._close_if_idle, None)
 

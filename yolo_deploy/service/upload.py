@@ -6,9 +6,11 @@ from tempfile import SpooledTemporaryFile
 from typing import IO
 
 from fastapi import HTTPException, Request
+from starlette.exceptions import HTTPException as StarletteError
 from starlette.types import Message
 
 IN_MEMORY_BYTES = 2**18  # a larger body waits on disk, so that slow uploads hold little memory
+ONE_FILE = "send one file with a file name in the form, and put conf, iou and classes in the URL"
 BINARY = {"type": "string", "format": "binary"}
 OPENAPI_BODY = {
     "required": True,
@@ -32,11 +34,19 @@ async def uploaded(request: Request, max_bytes: int) -> AsyncIterator[IO[bytes]]
                 file.write(chunk)
             yield file
         return
-    async with request.form(max_files=2, max_fields=8, max_part_size=IN_MEMORY_BYTES // 8) as form:
+    try:
+        form = await request.form(max_files=2, max_fields=8, max_part_size=IN_MEMORY_BYTES // 8)
+    except StarletteError as error:
+        if error.status_code != 400:
+            raise
+        raise HTTPException(422, f"{ONE_FILE} ({error.detail})") from None
+    try:
         files = [part for _, part in form.multi_items() if not isinstance(part, str)]
         if len(files) != 1 or form.keys() & {"conf", "iou", "classes"}:
-            raise HTTPException(422, "send one file, and put conf, iou and classes in the URL")
+            raise HTTPException(422, ONE_FILE)
         yield files[0].file
+    finally:
+        await form.close()
 
 
 def _limited(request: Request, max_bytes: int) -> Request:

@@ -105,5 +105,8 @@ class _Reading:
                 with closing(video.frames()) as read:
                     while not self.closed and (frame := next(read, None)) is not None:
                         yield frame
+        except InputError:
+            if not self.closed:  # or else nobody wants the source that failed to open
+                raise
         finally:
             self.video = None
