@@ -24,7 +24,8 @@ LOWEST_TESTS := tests/spec tests/images tests/video tests/datasets tests/graph t
 	tests/cli/test_predict*.py tests/cli/test_saving.py \
 	tests/runner/test_stream.py tests/passes/test_winograd*.py tests/passes/test_onnx_file.py \
 	tests/export/test_tuning*.py tests/networks/test_weights.py \
-	tests/comparing/test_report.py tests/cli/test_conventions.py tests/measure/test_bench.py
+	tests/comparing/test_report.py tests/cli/test_conventions.py tests/measure/test_bench.py \
+	tests/service
 
 .PHONY: demo test test-quick lint test-scale test-install test-node test-lowest gpu-check
 
@@ -97,7 +98,7 @@ gpu-check:
 .venv-lowest/installed: pyproject.toml .venv/installed
 	$(PYTHON) -m venv --clear --without-pip .venv-lowest
 	$(BIN)/uv pip compile --quiet --resolution lowest-direct pyproject.toml \
-		$(addprefix --extra ,cpu rtx openvino opencv train) -o .venv-lowest/pins.txt
+		$(addprefix --extra ,cpu rtx openvino opencv train serve) -o .venv-lowest/pins.txt
 	$(BIN)/uv pip install --quiet --python .venv-lowest --requirement .venv-lowest/pins.txt \
-		--editable . pytest pytest-xdist hypothesis scikit-image supervision pycocotools
+		--editable . pytest pytest-xdist hypothesis scikit-image supervision pycocotools httpx
 	touch $@

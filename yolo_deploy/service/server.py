@@ -37,7 +37,6 @@ def serve(path: Path, load: Callable[[Path], Runner], options: ServeOptions) -> 
         config = uvicorn.Config(
             create_app(model, options),
             http=_Protocol,
-            loop="asyncio",  # uvloop accepts one connection a turn, so new ones starve under load
             ws="none",
             lifespan="off",
             log_config=None,
