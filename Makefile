@@ -100,5 +100,6 @@ gpu-check:
 	$(BIN)/uv pip compile --quiet --resolution lowest-direct pyproject.toml \
 		$(addprefix --extra ,cpu rtx openvino opencv train serve) -o .venv-lowest/pins.txt
 	$(BIN)/uv pip install --quiet --python .venv-lowest --requirement .venv-lowest/pins.txt \
-		--editable . pytest pytest-xdist hypothesis scikit-image supervision pycocotools httpx
+		--editable . pytest pytest-xdist hypothesis scikit-image supervision pycocotools \
+		httpx markdown-it-py
 	touch $@

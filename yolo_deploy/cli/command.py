@@ -54,7 +54,7 @@ class Command(TyperCommand):
         for each in parameters:
             title = panel_of.get(each.name or "", "Options")
             if record := each.get_help_record(ctx):
-                panels[title if isinstance(each, TyperOption) else "Arguments"].append(record)
+                panels["Arguments" if each.param_type_name == "argument" else title].append(record)
 
         console = console_for(sys.stdout)
         width = min(console.width, 100) if console.file.isatty() else NARROW
