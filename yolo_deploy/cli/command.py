@@ -6,6 +6,7 @@ from typing import Any
 
 from typer.core import TyperCommand, TyperOption
 
+from yolo_deploy.errors import flag_name
 from yolo_deploy.spec.options import CheckpointOptions
 
 # The panels of the help, in order. A flag that is in none of these comes first, under "Options".
@@ -23,7 +24,7 @@ PANELS = {
     "Reading a checkpoint": " ".join(CheckpointOptions.__annotations__),
 }
 # The meaning of these flags differs between commands. Each joins another flag, if that is there.
-BESIDE = {"batch": "seconds", "precision": "runtime", "max_pixels": "max_bytes"}
+BESIDE = {"--batch": "--seconds", "--precision": "--runtime", "--max-pixels": "--max-bytes"}
 
 
 class Command(TyperCommand):
@@ -45,14 +46,16 @@ class Command(TyperCommand):
         from yolo_deploy.cli.console import NARROW, console_for
 
         parameters = self.get_params(ctx)
-        panel_of = {name: title for title, names in PANELS.items() for name in names.split()}
-        present = {each.name for each in parameters}
+        panel_of = {
+            flag_name(name): title for title, names in PANELS.items() for name in names.split()
+        }
+        present = {flag for each in parameters for flag in each.opts}
         panel_of |= {name: panel_of[other] for name, other in BESIDE.items() if other in present}
         panels: dict[str, list[tuple[str, str]]] = {
             x: [] for x in ("Arguments", "Options", *PANELS)
         }
         for each in parameters:
-            title = panel_of.get(each.name or "", "Options")
+            title = panel_of.get(max(each.opts, key=len), "Options")
             if record := each.get_help_record(ctx):
                 panels["Arguments" if each.param_type_name == "argument" else title].append(record)
 
@@ -64,7 +67,7 @@ class Command(TyperCommand):
                     Column(style="cyan", width=26, overflow="fold"), "", padding=(0, 1)
                 )
                 for flag, words in records:
-                    grid.add_row(flag, words)
+                    grid.add_row(flag, words.replace("\\[", "["))  # an older Typer escapes these
                 if records:
                     panel = Panel(grid, title=title, title_align="left", border_style="dim")
                     console.print(panel, soft_wrap=False, width=width)
