@@ -228,7 +228,11 @@ class Decoder:
         self.container, self.name, self.live = container, name, live
         self.format = format_of(container)
         self.stream = _main_stream(container, name)
-        if not live:  # threads would hold a camera's frames back
+        # Threads would hold a camera's frames back. They also lose the mark of a corrupt frame now
+        # and then, which is the only sign of a cut in a TS.
+        if self.format == "mpegts":
+            self.stream.thread_type = "NONE"
+        elif not live:
             self.stream.thread_type = "AUTO"
         self._audio = next((each for each in container.streams.audio if each.codec_context), None)
         self.has_sound = self._audio is not None
