@@ -3,7 +3,6 @@
 import itertools
 import logging
 import math
-import os
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple, Self
@@ -14,6 +13,7 @@ from numpy.typing import NDArray
 from yolo_deploy.checks.baseline import Baseline
 from yolo_deploy.checks.matching import Agreement, agreement, judging_threshold, selection_fault
 from yolo_deploy.errors import CheckError, InputError, counted, option
+from yolo_deploy.images.find import image_name
 from yolo_deploy.images.preprocess import resize_as_on_gpu, to_network_input
 from yolo_deploy.images.read import ImageLike, Pixels, read_picture
 from yolo_deploy.images.textures import extreme_images, textured
@@ -411,10 +411,7 @@ def _find_worst_images(error: PrecisionError, check: _Check, images: Sequence[Im
 
     named: list[tuple[str, ImageLike]]
     named = [("a frame of extreme colours", frame) for frame in check.overflowed]
-    for number, image in enumerate(images, 1):
-        named.append(
-            (str(image) if isinstance(image, str | os.PathLike) else f"image {number}", image)
-        )
+    named += [(image_name(image, number), image) for number, image in enumerate(images, 1)]
     rows = sorted(((*errors(image), name, image) for name, image in named), key=lambda x: -x[0])
     _, words, squares, names, worst = zip(*rows[:WORST_KEPT], strict=True)
 

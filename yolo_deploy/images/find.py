@@ -86,6 +86,11 @@ def listed_images(images: Images | None) -> Sequence[ImageLike]:
     return [] if images is None else list(images)
 
 
+def image_name(image: ImageLike, number: int) -> str:
+    """What a message calls an image: its path, or else its number in the list."""
+    return str(image) if isinstance(image, str | os.PathLike) else f"image {number}"
+
+
 def spread(items: Sequence[Item], most: int) -> Sequence[Item]:
     """At most so many items, evenly from first to last."""
     if len(items) <= most:

@@ -1,6 +1,5 @@
 """How far two models find the same boxes in the same photos."""
 
-import os
 from collections.abc import Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass
@@ -13,6 +12,7 @@ from numpy.typing import NDArray
 from yolo_deploy.checks.matching import Noise, has_partner, least_partner_score, same_rows
 from yolo_deploy.errors import InputError
 from yolo_deploy.images.detections import Detections
+from yolo_deploy.images.find import image_name
 from yolo_deploy.images.read import ImageLike
 from yolo_deploy.intervals import Array, Interval, bootstrap, share_of
 from yolo_deploy.measure.accuracy import Flags
@@ -46,7 +46,7 @@ class Runs:
         with closing(self.runner.stream(self.images, conf, errors="yield")) as stream:
             for done, (image, found) in enumerate(zip(self.images, stream, strict=True), 1):
                 if isinstance(found, InputError):
-                    photo = image if isinstance(image, str | os.PathLike) else f"image {done}"
+                    photo = image_name(image, done)
                     raise InputError(f"{self.name} cannot run on {photo}: {found}") from found
                 self._on_step(self.name, done / len(self.images))
                 yield found

@@ -344,16 +344,12 @@ class Runner:
         options = self._check_call(conf, iou, classes, color)
         if not isinstance(sources, list | tuple | set | Mapping):
             raise InputError("expected a list or a dict of sources; `stream` takes one")
-        given = list(sources.values() if isinstance(sources, Mapping) else sources)
-        readers = [
-            (
-                key,
-                frames(x, max_pixels=self.max_pixels)
-                if isinstance(x, str | os.PathLike | int)
-                else x,
-            )
-            for key, x in zip(sources, given, strict=True)
-        ]
+        named = sources.items() if isinstance(sources, Mapping) else ((x, x) for x in sources)
+        readers = []
+        for key, source in named:
+            if isinstance(source, str | os.PathLike | int):
+                source = frames(source, max_pixels=self.max_pixels)
+            readers.append((key, source))
 
         def submit(image: ImageLike) -> Future[Detections]:  # its source waits, so it needs no copy
             return self._scheduler.submit(partial(self._job, gpu_frames.borrow(image), options))
@@ -368,9 +364,9 @@ class Runner:
     def close(self) -> None:
         """Finish every call that has begun on any thread, refuse new ones, and free everything.
 
-        Open streams then raise. It may be called more than once.
-        In a signal handler that interrupted a call, or in a
-        future's callback, it returns at once and another thread does the waiting.
+        Open streams then raise. It may be called more than once. In a signal handler that
+        interrupted a call, or in a future's callback, it returns at once and another thread does
+        the waiting.
         """
         self._scheduler.close(then=self._threads.close)
 
