@@ -1,7 +1,9 @@
 """Cameras and URLs. Every URL here leads to this test's own server, on loopback."""
 
 import base64
+import io
 import itertools
+import socket
 import subprocess
 import sys
 import threading
@@ -208,3 +210,39 @@ def test_a_recording_without_its_length_is_never_played_again(camera, tmp_path, 
         for frame in frames(f"http://{camera.address}/clip", timeout=30):
             assert frame.number < 50
     assert camera.requests.count("/clip") <= 3
+
+
+def multipart(numbers):
+    parts = []
+    for number in numbers:
+        Image.fromarray(numbered(number)).save(file := io.BytesIO(), "JPEG")
+        head = b"--next\r\nContent-Type: image/jpeg\r\nContent-Length: %d\r\n\r\n" % file.tell()
+        parts.append(head + file.getvalue() + b"\r\n")
+    return b"".join(parts)
+
+
+@pytest.mark.parametrize("sizes", [False, True])
+@pytest.mark.parametrize("end", [b"", b"--next--\r\n"])
+def test_a_recording_in_multipart_mjpeg_ends_in_an_error(camera, sizes, end):
+    camera.files["/clip"], camera.sizes = multipart(range(40)) + end, sizes
+    with pytest.raises(InputError, match="is a recording that is sent without its length"):
+        list(itertools.islice(frames(f"http://{camera.address}/clip", timeout=30), 200))
+    assert camera.requests.count("/clip") == 2
+
+
+def test_a_camera_with_a_still_picture_is_no_recording(camera):
+    camera.files["/clip"], camera.sizes = multipart([7] * 10), False
+    with frames(f"http://{camera.address}/clip", timeout=30) as source:
+        assert number_in(next(frame for frame in source if frame.number >= 30)) == 7
+
+
+def test_a_source_closes_while_its_server_has_not_answered(monkeypatch):
+    monkeypatch.setattr(live, "TIMEOUT_SECONDS", 600)
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        source = frames(f"http://127.0.0.1:{server.getsockname()[1]}/live")
+        reader = threading.Thread(target=list, args=(source,), daemon=True)
+        reader.start()
+        with server.accept()[0]:
+            source.close()
+            reader.join(30)
+            assert not reader.is_alive()

@@ -30,6 +30,7 @@ from yolo_deploy.video.read import (
     VideoFile,
     format_of,
 )
+from yolo_deploy.video.replay import ReplayGuard
 
 log = logging.getLogger(__name__)
 
@@ -50,8 +51,6 @@ NETWORK_OPTIONS = {
 }
 TIMEOUT_SECONDS = 10.0
 LEAST_OPENING_SECONDS = 3.0  # opening a stream reads a second of it
-# A recording in any other format can be sent without its length, and then looks like a camera.
-NEVER_RECORDED = {"rtsp", "hls", "dash", "mpjpeg"}
 FIRST_RETRY_SECONDS = 0.25
 LONGEST_RETRY_SECONDS = 4.0
 STOP_WAIT_SECONDS = 1.0  # a read from a silent camera cannot be interrupted; it times out later
@@ -169,7 +168,7 @@ class LiveVideo(DecodedVideo):
     ) -> None:
         super().__init__(Decoder(container, name, max_pixels, live=True), stem)
         self._connect, self._max_pixels, self._timeout = connect, max_pixels, timeout
-        self._first_packet: tuple[int | None, bytes] | None = None  # of the latest connection
+        self._guard = ReplayGuard(name)
         self._began = time.monotonic()
         self._lost = False
         self._thread: threading.Thread | None = None
@@ -240,14 +239,10 @@ class LiveVideo(DecodedVideo):
 
     def _receive_until_lost(self, on_sound: OnSound | None) -> str:
         """Decode until the connection ends, and return the reason for a message."""
-        is_first = bool(scheme_of(self.name)) and self._decoder.format not in NEVER_RECORDED
         try:
-            for packet in self._decoder.packets():
+            for packet in self._guard.packets(self._decoder):
                 if self._stop.is_set():
                     break
-                if is_first and packet.stream is self._decoder.stream and packet.size:
-                    self._refuse_replay((packet.pts, bytes(packet)))
-                    is_first = False
                 with suppress(av.FFmpegError):  # the picture heals at the next key frame
                     for decoded in self._decoder.decode(packet, on_sound):
                         self._hand_over(decoded)
@@ -256,15 +251,6 @@ class LiveVideo(DecodedVideo):
         except av.FFmpegError as error:
             return str(error.strerror)
         return "it ended"
-
-    def _refuse_replay(self, first_packet: tuple[int | None, bytes]) -> None:
-        """No camera starts two connections with the same picture, to the bit, at the same time."""
-        if first_packet == self._first_packet:
-            raise InputError(
-                f"{self.name} is a recording that is sent without its length. It was read as a "
-                "live source, so frames were dropped. Download it, and give the file."
-            )
-        self._first_packet = first_packet
 
     def _hand_over(self, decoded: Decoded) -> None:
         if self._lost:

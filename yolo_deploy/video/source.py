@@ -3,7 +3,9 @@
 import math
 import numbers
 import os
+import threading
 from collections.abc import Generator
+from concurrent.futures import CancelledError, Future, InvalidStateError
 from contextlib import closing, suppress
 from typing import Any, Self
 
@@ -62,8 +64,10 @@ class Source(Generator[Frame, None, None]):
         """Hang up. A thread that is waiting for a frame then sees the source end."""
         reading = self._reading
         reading.closed = True
-        if (video := reading.video) and video.live and reading.process == os.getpid():
-            video.close()
+        if reading.process == os.getpid():
+            reading.opening.cancel()
+            if (video := reading.video) and video.live:
+                video.close()
         with suppress(ValueError):  # another thread is inside the generator, and will end it
             self._frames.close()
 
@@ -85,9 +89,11 @@ class Source(Generator[Frame, None, None]):
 class _Reading:
     """What the thread that reads a source shares with those that close it or ask about it."""
 
-    video: Video | None = None
-    closed = False
-    process = 0
+    def __init__(self) -> None:
+        self.opening: Future[Video] = Future()
+        self.video: Video | None = None
+        self.closed = False
+        self.process = 0
 
     def frames(
         self, source: StrPath | int, max_pixels: int | None, timeout: float | None
@@ -99,14 +105,33 @@ class _Reading:
             isinstance(timeout, numbers.Real) and 0 < timeout < math.inf
         ):
             raise InputError(f"{option('timeout')} must be a positive number, not {timeout!r}")
+        self.process = os.getpid()
+        if self.closed:
+            return
+        arguments = source, max_pixels, timeout
+        threading.Thread(target=self._open, args=arguments, daemon=True).start()
         try:
-            with closing(open_video(source, max_pixels, timeout)) as video:
-                self.process, self.video = os.getpid(), video
+            with closing(self.opening.result()) as video:
+                self.video = video
                 with closing(video.frames()) as read:
                     while not self.closed and (frame := next(read, None)) is not None:
                         yield frame
-        except InputError:
+        except (CancelledError, InputError):
             if not self.closed:  # or else nobody wants the source that failed to open
                 raise
         finally:
+            self.opening.cancel()
             self.video = None
+
+    def _open(self, source: StrPath | int, max_pixels: int | None, timeout: float | None) -> None:
+        """Runs on a thread of its own, since nothing interrupts FFmpeg while it connects."""
+        try:
+            video = open_video(source, max_pixels, timeout)
+        except BaseException as error:
+            with suppress(InvalidStateError):
+                self.opening.set_exception(error)
+            return
+        try:
+            self.opening.set_result(video)
+        except InvalidStateError:  # the source was closed meanwhile
+            video.close()
