@@ -50,7 +50,7 @@ class ReplayGuard:
                     moves = moves or picture != first
                     checksum = zlib.crc32(picture, checksum)
                 yield packet
-        except GeneratorExit:  # the source was closed before the connection's end
+        except (GeneratorExit, av.ExitError):  # closed or silent, which is not its end
             moves = False
             raise
         finally:  # FFmpeg reports the end of such a recording as an error
