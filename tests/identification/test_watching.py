@@ -19,7 +19,12 @@ from yolo_deploy.identification.watching.outputs import Outputs
 
 pytestmark = pytest.mark.slow
 
-SEEDS = range(int(os.environ.get("WATCHED_DIALECTS", "8")))
+HARD_SEEDS = [
+    183,  # one box and one class, with a floor on the conf
+    235,  # a padded overlap, which a round IoU nearly makes up for
+    240,  # a threshold of 0.001 on the conf, and not on the score
+]
+SEEDS = sorted({*range(int(os.environ.get("WATCHED_DIALECTS", "6"))), *HARD_SEEDS})
 
 
 class Unbounded:

@@ -20,6 +20,7 @@ SPIKES = 0.15  # their share of the values
 CROWDS = (14, 3, 24, 8, 2, 18)  # cells that hold boxes. Much NMS code is slow on long lists.
 MOST_CELLS = 120  # more boxes than an export keeps by default
 ENOUGH_MARGINAL, MARGIN = 40, 0.04  # the margin is a share of the threshold
+UNSURE = 3.0  # a conf of this many times the threshold passes it even with a weak class
 LARGE = np.array([[0.99, 0.99], [0.99, 0.04], [0.04, 0.99]])  # widths and heights
 SPECK = 0.01  # of the image's side, which is still a few pixels
 TRIES, USUAL_CONF = 8, 0.2  # for picking a crowd from random outputs
@@ -157,6 +158,17 @@ class Outputs:
             sizes = least_side ** rng.uniform(0.1, 1, (*shape, 2)) * [shape[1], 1]
             yield self._side_by_side(spec, sizes, conf * rng.uniform(0.99, 1, shape), labels)
 
+    def unsure(self, spec: Spec, threshold: float) -> Floats32:
+        """Boxes around the threshold, with weak classes, which show what the threshold tests."""
+        if spec.dialect.decoded:
+            return self._busy(spec, 2)
+        rng, shape = self.rng, (spec.cells, spec.dialect.boxes)
+        turn, top = rng.permutation(spec.cells), rng.uniform(0.3, 1, spec.cells)
+        confs = max(threshold, 2 * FAINT) * UNSURE ** rng.uniform(-0.3, 1, shape)
+        conf = reflected(confs) * np.where(turn < MOST_CELLS, 1, FAINT)[:, None]
+        conf[turn == 0, 0] = 0.99  # much code fails on an empty list
+        return self._side_by_side(spec, np.full((*shape, 2), 0.8), conf, turn, top)
+
     def faint(self, spec: Spec, threshold: float) -> Floats32:
         """Boxes that are all under the threshold, which show what is done about an empty list."""
         if spec.dialect.decoded:
@@ -188,13 +200,15 @@ class Outputs:
         """The values as an output that the network could give."""
         return reflected(values) if self.bounded else values.astype(np.float32)
 
-    def _side_by_side(self, spec: Spec, sizes: Floats, conf: Floats, labels: Ints) -> Floats32:
+    def _side_by_side(
+        self, spec: Spec, sizes: Floats, conf: Floats, labels: Ints, top: Floats | None = None
+    ) -> Floats32:
         """An output in which each box has a strip of its cell. Sizes are in fractions of that."""
         boxes = spec.dialect.boxes
         offsets = self.rng.uniform(0.45, 0.55, sizes.shape)
         offsets[..., 0] = (offsets[..., 0] + np.arange(boxes)) / boxes
         sizes = sizes / [boxes * spec.columns, spec.rows]
-        top = self.rng.uniform(0.99, 1, spec.cells)
+        top = self.rng.uniform(0.99, 1, spec.cells) if top is None else top
         classes = self._classes(spec, labels % len(spec.names), top)
         return self._encode(spec, offsets, sizes, conf, classes)
 

@@ -38,7 +38,7 @@ from yolo_deploy.spec.reference import Found
 from yolo_deploy.spec.spec import Size, Spec
 from yolo_deploy.spec.tolerances import FUNCTION_GREY_LEVELS, FUNCTION_NETWORK
 
-CROWDS, MOST_MARGINAL = 16, 8
+CROWDS, MOST_MARGINAL, UNSURE = 16, 8, 2
 LARGE = Size(2080, 1170)  # some code shrinks an image that is larger than a screen
 UPRIGHT = 1  # in EXIF
 
@@ -96,7 +96,9 @@ def _fresh(rules: Rules, outputs: Outputs) -> list[Floats32]:
 
     crowds = sorted(itertools.islice(outputs.crowds(spec), 3 * CROWDS), key=crowding)[-CROWDS:]
     marginal = itertools.islice(outputs.marginal(spec, rules.least_conf), MOST_MARGINAL)
-    return [*crowds, outputs.throng(spec), outputs.separate(spec), outputs.large(spec), *marginal]
+    unsure = [outputs.unsure(spec, rules.least_conf) for _ in range(UNSURE)]
+    extremes = [outputs.throng(spec), outputs.separate(spec), outputs.large(spec)]
+    return [*crowds, *extremes, *marginal, *unsure]
 
 
 def _odd_size(outputs: Outputs, spec: Spec) -> Size:

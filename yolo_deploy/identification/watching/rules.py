@@ -138,7 +138,8 @@ class RuleSearch:
         errors = self._errors(closest)
         # A search takes seconds, so it is kept for the decodings that change some list.
         telling = (x for x in alike if self._errors(closest._replace(spec=x)) != errors)
-        return next(filter(self.fits, map(self._rules_for, telling)), closest)
+        others = itertools.chain(_conf_and_class_swapped(closest.spec), telling)
+        return next(filter(self.fits, map(self._rules_for, others)), closest)
 
     def _errors(self, rules: Rules) -> list[int]:
         """For each answer so far, how many boxes are in only one of the two lists."""
@@ -202,6 +203,7 @@ class RuleSearch:
         if _may_have_floor(spec.dialect):
             yield rules.with_value("min_box_conf", 0)
         yield from (rules._replace(spec=other) for other in _other_decodings(spec))
+        yield from (rules._replace(spec=other) for other in _conf_and_class_swapped(spec))
 
     # Thresholds
 
@@ -233,7 +235,11 @@ class RuleSearch:
                     _edge(lambda x: errors_in_last(x) <= least, best, end, step)  # noqa: B023
                     for end in (low, high)
                 )
-        return rules.with_value(key, _roundest(low, high))
+        # A round value just outside the range would fail an answer that is already known.
+        roundest, middle = (
+            rules.with_value(key, x) for x in (_roundest(low, high), (low + high) / 2)
+        )
+        return next(filter(self.fits, [roundest, middle, rules]), roundest)
 
     def _fitting_range(self, rules: Rules, key: str, step: float) -> tuple[float, float]:
         """The least and the greatest value of a threshold that give every answer so far."""
@@ -302,6 +308,20 @@ def _other_decodings(spec: Spec) -> Iterator[Spec]:
     """The spec with any one change to its encodings or its scoring."""
     changes = [] if spec.dialect.decoded else search_space.decoding_changes(spec.dialect)
     return (other for other in variants(spec, changes) if other != spec)
+
+
+def _conf_and_class_swapped(spec: Spec) -> Iterator[Spec]:
+    """With one box and one class, the score cannot show which of its two factors is the conf."""
+    dialect, swap = spec.dialect, {"conf": "classes", "classes": "conf"}
+    if dialect.boxes > 1 or len(spec.names) > 1 or dialect.decoded or dialect.score == "conf":
+        return
+    change = {
+        "layout": tuple(swap.get(field, field) for group in dialect.groups for field in group),
+        "conf_activation": dialect.activations["classes"],
+        "class_activation": dialect.activations["conf"],
+    }
+    if dialect.layout != "blocks" and change["conf_activation"] != "softmax":
+        yield from variants(spec, [change])
 
 
 def _thresholds(rules: Rules) -> list[str]:
