@@ -7,12 +7,11 @@ from importlib.resources import files
 from typing import Annotated, Any
 
 import msgspec
-from fastapi import APIRouter, Depends, FastAPI, HTTPException, Query, Request, Response
-from fastapi.exceptions import RequestValidationError
-from fastapi.responses import HTMLResponse, JSONResponse
+from fastapi import APIRouter, Depends, FastAPI, HTTPException, Request, Response
+from fastapi.responses import HTMLResponse
 from fastapi.security import HTTPAuthorizationCredentials, HTTPBearer
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, Field
 
 from yolo_deploy import __version__
 from yolo_deploy.errors import InputError, RuntimeFailure
@@ -20,6 +19,7 @@ from yolo_deploy.service.admission import RETRY, Admission, Queue
 from yolo_deploy.service.metrics import CountRequests, registry_for
 from yolo_deploy.service.model import ServedModel
 from yolo_deploy.service.options import ServeOptions
+from yolo_deploy.service.query import OPENAPI_QUERY, settings_of
 from yolo_deploy.service.upload import OPENAPI_BODY, uploaded
 
 log = logging.getLogger(__name__)
@@ -28,15 +28,6 @@ PAGE_POLICY = (
     "default-src 'none'; script-src 'unsafe-inline'; style-src 'unsafe-inline'; "
     "img-src blob: data:; connect-src 'self'"
 )
-
-
-class Settings(BaseModel):
-    """The query of `/detect`. A misspelt name is refused, since it would leave a default."""
-
-    model_config = ConfigDict(extra="forbid")
-    conf: float | None = Field(None, description="A box needs more than this, from 0 to 1.")
-    iou: float | None = Field(None, description="For NMS, from 0 to 1.")
-    classes: list[str] = Field([], description="Keep only these classes: names or ids.")
 
 
 class Answer(BaseModel):
@@ -88,7 +79,6 @@ def create_app(model: ServedModel, options: ServeOptions) -> FastAPI:
     )
     app.add_middleware(Admission, queue=queue)
     app.add_middleware(CountRequests, registry=registry)
-    app.add_exception_handler(RequestValidationError, _explain_query)
     page = files(__package__).joinpath("page.html").read_text(encoding="utf-8")
 
     @guarded.post(
@@ -96,19 +86,20 @@ def create_app(model: ServedModel, options: ServeOptions) -> FastAPI:
         operation_id="detect",
         response_model=Answer,
         responses=PROBLEMS,
-        openapi_extra={"requestBody": OPENAPI_BODY},
+        openapi_extra={"parameters": OPENAPI_QUERY, "requestBody": OPENAPI_BODY},
     )
-    async def detect(request: Request, settings: Annotated[Settings, Query()]) -> Response:
+    async def detect(request: Request) -> Response:
         """Find the objects in an image, sent as the body or as the one file of a form."""
-        if any(request.query_params.getlist(name)[1:] for name in ("conf", "iou")):
-            raise HTTPException(422, "give conf and iou only once each")
+        settings = settings_of(request)
         try:
             async with (
                 asyncio.timeout(options.timeout),
                 uploaded(request, options.max_bytes) as file,
             ):
                 with queue:  # only now, so that a slow upload keeps nobody out
-                    found, digest = await model.detect(file, **dict(settings))
+                    found, digest = await model.detect(
+                        file, settings.conf, settings.iou, settings.classes
+                    )
         except TimeoutError:
             raise HTTPException(504, f"the request took over {options.timeout:g} s") from None
         except InputError as error:
@@ -171,10 +162,3 @@ def _guarded_by(key: str) -> APIRouter:
         return APIRouter()
     refusal = {"model": Problem, "description": "The API key is missing or wrong."}
     return APIRouter(dependencies=[Depends(check)], responses={401: refusal})
-
-
-async def _explain_query(request: Request, error: Exception) -> Response:
-    """One sentence, as for any other problem, in place of FastAPI's list."""
-    assert isinstance(error, RequestValidationError)
-    faults = (f"{each['loc'][-1]}: {each['msg']}" for each in error.errors())
-    return JSONResponse({"detail": f"{'; '.join(faults)}. It takes conf, iou and classes."}, 422)
