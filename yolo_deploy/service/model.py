@@ -1,12 +1,8 @@
 """The model that is being served, which a reload replaces with no failed request."""
 
-import ctypes
-import gc
 import logging
-import sys
 import threading
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -19,6 +15,7 @@ from yolo_deploy.runner.class_filter import split_classes
 from yolo_deploy.runner.load import load, resolve
 from yolo_deploy.runner.runner import Runner
 from yolo_deploy.runner.stats import Stats
+from yolo_deploy.service.memory import return_free_memory
 from yolo_deploy.spec.artifacts import read_metadata, sha256
 from yolo_deploy.spec.kinds import FileKind
 
@@ -43,14 +40,6 @@ def load_to_serve(path: Path, *, threads: int | None, concurrency: int, **more: 
         if row.where == "onnxruntime on cpu" and concurrency > 1:
             threads = max(usable_cores() - concurrency + 1, 1)
     return load(path, threads=threads, concurrency=concurrency, **more)
-
-
-def _return_free_memory() -> None:
-    """glibc keeps the heaps of an old Runner's threads, which would add up over the reloads."""
-    gc.collect()
-    if sys.platform == "linux":
-        with suppress(AttributeError):  # another C library
-            ctypes.CDLL(None).malloc_trim(0)
 
 
 class ServedModel:
@@ -92,7 +81,7 @@ class ServedModel:
             self._open.remove(old.runner)
             self._retired += old.runner.stats()
         del old
-        _return_free_memory()
+        return_free_memory()
         self.reloads["done"] += 1
         log.info("Reloaded %s, with SHA-256 %s", self.path, new.sha256)
 
