@@ -20,8 +20,9 @@ from yolo_deploy import InputError
 from yolo_deploy.checks.baseline import Baseline
 from yolo_deploy.checks.comparison import read_expected
 from yolo_deploy.checks.expected import check_expected
-from yolo_deploy.cli.reports import describe_expected
+from yolo_deploy.cli.reports import describe_checks
 from yolo_deploy.spec.artifacts import read_metadata, update_metadata
+from yolo_deploy.spec.metadata import Metadata
 
 pytestmark = pytest.mark.slow
 
@@ -238,12 +239,14 @@ def test_an_iou_of_zero_excuses_no_box_that_lies_apart(check, noise):
         check(best_of_each_class, dialect={"iou": 0.0}, limit=0, noise=noise)
 
 
-def test_near_ties_are_counted_and_reported(check):
+def test_near_ties_are_counted_and_reported(check, swatch_onnx):
     exact, noisy = check(conf=0.05), check(conf=0.05, noise=1.5)
     assert exact.near_ties == 0 < noisy.near_ties
     assert ("mean" in exact.untested, "mean" in noisy.untested) == (False, True)
-    assert "differ" not in describe_expected(exact)
-    assert f"the lists differ in {noisy.near_ties} more" in describe_expected(noisy)
+    spec = read_metadata(swatch_onnx).spec
+    said = [describe_checks(Metadata(spec=spec, expected=each)) for each in (exact, noisy)]
+    assert "differ" not in said[0]
+    assert f"differ in {noisy.near_ties} detection" in said[1]
 
 
 @pytest.mark.parametrize(
@@ -374,9 +377,9 @@ def test_verify_with_expect_alone_runs_the_files_own_nms(cli, files, tmp_path):
 
 def test_the_record_follows_the_network_into_other_files(cli, files, tmp_path):
     model, right, _ = files
-    assert "taken on trust" in cli("export", model, "-o", tmp_path / "a.onnx").out
+    assert "Whether your own code" in cli("export", model, "-o", tmp_path / "a.onnx").out
     checked = tmp_path / "checked.onnx"
-    assert "taken on trust" not in cli("export", model, "-o", checked, "--expect", right).out
+    assert "Whether your own code" not in cli("export", model, "-o", checked, "--expect", right).out
     record = read_metadata(checked).expected
     cli("export", checked, "-o", tmp_path / "half.onnx", "--precision", "fp16")
     cli("optimize", checked, "-o", tmp_path / "tuned.onnx")

@@ -56,7 +56,7 @@ def test_the_report_says_what_was_found_and_compared(cli, folder, others, tmp_pa
     count = sum(len(rows_of(plain_detect.detect, photo)) for photo in folder.iterdir())
     assert "40x40 px, S=5, B=2, 4 classes" in report
     assert "over 0.3, NMS by class at IoU 0.45" in report
-    assert f"4 photos: {count} detections match" in report
+    assert f"4 photos, {count} detections over conf 0.3 match" in report
     assert "these are a guess" in report
 
 

@@ -37,7 +37,7 @@ def grey_levels_from_pillow(path):
 )
 def test_the_flag_and_the_precision_decide(cli, swatch_onnx, tmp_path, flags, fast):
     printed = cli("export", swatch_onnx, "-o", path := tmp_path / "m.onnx", *flags).out
-    assert ("fast resize, which was not compared" in printed) is fast
+    assert ("The fast resize" in printed.partition("Not checked")[2]) is fast
     assert read_metadata(path).fast_resize is fast
     assert grey_levels_from_pillow(path) == int(fast)
     assert ("fast on a CPU" in cli("inspect", path).out) is fast

@@ -71,8 +71,7 @@ class TensorRTBackend(CudaBackend):
         try:
             driver.open_gpu(0)
         except RuntimeFailure as error:
-            state = "is installed and compiles engines" if trt.rtx else "is installed"
-            raise RuntimeFailure(f"{trt.version} {state}, but {error}") from error
+            raise RuntimeFailure(f"{trt.version} is installed, but {error}") from error
         return trt.version
 
     @defer_signals()

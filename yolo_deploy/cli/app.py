@@ -7,7 +7,7 @@ import os
 import signal
 import sys
 import warnings
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Annotated
@@ -46,8 +46,8 @@ def main() -> None:
     run(sys.argv[1:])
 
 
-def run(arguments: list[str]) -> None:
-    """Always ends in `SystemExit`. An expected failure is a message, not a traceback."""
+def application(imported: Collection[str | None]) -> typer.Typer:
+    """Every command, but with flags only for those in `imported`, which keeps --help quick."""
     app = typer.Typer(
         no_args_is_help=True,
         rich_markup_mode=None,
@@ -55,12 +55,17 @@ def run(arguments: list[str]) -> None:
         context_settings={"max_content_width": 100, "help_option_names": ["-h", "--help"]},
     )
     app.callback()(_options)
+    for name, summary in COMMANDS.items():
+        module = importlib.import_module(f"yolo_deploy.cli.{name}") if name in imported else None
+        app.command(name, help=summary, cls=Command)(module.command if module else lambda: None)
+    return app
+
+
+def run(arguments: list[str]) -> None:
+    """Always ends in `SystemExit`. An expected failure is a message, not a traceback."""
     words = [*arguments, *" ".join(os.environ.get(each, "") for each in TYPED_SO_FAR).split()]
     named = next((word for word in words if word in COMMANDS), None)
-    for name, summary in COMMANDS.items():
-        # Only the command that is named is imported, which keeps --help quick.
-        module = importlib.import_module(f"yolo_deploy.cli.{name}") if name == named else None
-        app.command(name, help=summary, cls=Command)(module.command if module else lambda: None)
+    app = application([named])
 
     with _messages(arguments) as log, _json_for_failures("--json" in arguments) as failure:
         try:

@@ -44,7 +44,7 @@ def wrapped(text: str, width: int) -> str:
     for line in text.split("\n"):
         command = COMMAND.search(line) if len(line) > width else None
         prose = line[: command.start()] if command else line
-        indent = " " * (len(prose) - len(prose.lstrip()))
+        indent = " " * (len(prose) - len(prose.lstrip().removeprefix("- ")))
         lines += textwrap.wrap(
             prose, width, subsequent_indent=indent, break_long_words=False, break_on_hyphens=False
         )

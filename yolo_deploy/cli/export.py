@@ -7,7 +7,8 @@ from typer import Argument
 
 from yolo_deploy.cli import flags
 from yolo_deploy.cli.console import say, show_json, show_prose
-from yolo_deploy.cli.reports import describe_checks, describe_findings, describe_float_layers
+from yolo_deploy.cli.findings import describe_findings
+from yolo_deploy.cli.reports import describe_checks, describe_float_layers, describe_next
 from yolo_deploy.export import export_file
 from yolo_deploy.export.options import ExportOptions
 from yolo_deploy.spec.options import BUNDLED, CheckpointOptions
@@ -35,8 +36,9 @@ def command(
         say(f"Left in float: {describe_float_layers(metadata)}")
     if json:
         show_json(metadata)
-    else:
-        if options.detect:
-            show_prose(describe_findings(metadata))
-        show_prose(describe_checks(metadata))
-        show_prose(f"Wrote {output} ({metadata.precision}, {output.stat().st_size / 1e6:.1f} MB)")
+        return
+    if options.detect:
+        show_prose(describe_findings(metadata))
+    show_prose(f"Wrote {output} ({metadata.precision}, {output.stat().st_size / 1e6:.1f} MB).")
+    show_prose(describe_checks(metadata, generated_images=not options.has_photos))
+    show_prose(describe_next(output, metadata))

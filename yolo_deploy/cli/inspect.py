@@ -7,7 +7,7 @@ from typer import Argument, Option
 
 from yolo_deploy.cli import flags
 from yolo_deploy.cli.console import show, show_json, show_prose
-from yolo_deploy.cli.reports import describe_expected, describe_float_layers, describe_parity
+from yolo_deploy.cli.reports import describe_checks, describe_float_layers
 from yolo_deploy.export.source import Source, open_source
 from yolo_deploy.extras import require
 from yolo_deploy.runner.load import refuse_options, verify_advice
@@ -40,7 +40,9 @@ def command(
         show_json(metadata)
     else:
         for label, value in _facts(path, metadata).items():
-            show_prose(value.replace("\n  ", "\n"), f"{label:<11}")
+            show_prose(value, f"{label:<11}")
+        if FileKind.of(path) is not FileKind.CHECKPOINT and (checks := describe_checks(metadata)):
+            show_prose(f"\n{checks}")
 
 
 def _layer_names(source: Source) -> list[str]:
@@ -86,9 +88,7 @@ def _facts(path: Path, metadata: Metadata) -> dict[str, str]:
         facts["builder"] = (
             f"{engine.builder} {engine.builder_version}, {engine.gpu or 'SM 8.0 and later'}"
         )
-    parity = metadata.parity
-    facts["parity"] = describe_parity(parity) if parity else f"unverified. {verify_advice(path)}"
-    expected = metadata.expected
-    facts["detections"] = describe_expected(expected) if expected else "not compared with --expect"
+    if not metadata.parity:
+        facts["parity"] = f"unverified. {verify_advice(path)}"
     facts["producer"] = f"{metadata.producer}, format {metadata.format_version}"
     return facts

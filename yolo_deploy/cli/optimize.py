@@ -7,7 +7,7 @@ from typer import Argument
 
 from yolo_deploy.cli import flags
 from yolo_deploy.cli.console import show_json, show_prose, show_table, steps
-from yolo_deploy.cli.reports import describe_checks
+from yolo_deploy.cli.reports import describe_checks, describe_next
 from yolo_deploy.export import optimize
 from yolo_deploy.export.options import OptimizeOptions
 from yolo_deploy.spec.options import CheckpointOptions
@@ -38,10 +38,11 @@ def command(
         return
     _show_table(result, options.batch)
     (best,) = (candidate for candidate in result.candidates if candidate.chosen)
-    show_prose(f"\n{describe_checks(result.metadata)}")
-    show_prose(
-        f"Wrote {output}, which `load` runs in {best.runtime} on {best.device} in {best.precision}"
-    )
+    where = f"{best.runtime} on {best.device} in {best.precision}"
+    show_prose(f"\nWrote {output}, which `load` runs in {where}.")
+    has_photos = options.has_photos or options.data is not None
+    show_prose(describe_checks(result.metadata, generated_images=not has_photos))
+    show_prose(describe_next(flags.required_output(output), result.metadata))
 
 
 def _show_table(result: "Optimization", batch: int) -> None:

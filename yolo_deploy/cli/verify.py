@@ -30,4 +30,6 @@ def command(
         show_json({"passed": True, **parity, "expected": checked.expected})
     else:
         expected = checked.expected or read_metadata(artifact).expected
-        show_prose(describe_checks(msgspec.structs.replace(checked, expected=expected)))
+        checked = msgspec.structs.replace(checked, expected=expected, engine=None)  # it has run
+        show_prose(f"{artifact} has passed.")
+        show_prose(describe_checks(checked, generated_images=not options.has_photos))

@@ -11,14 +11,14 @@ from yolo_deploy.extras import require
 from yolo_deploy.files import staged
 from yolo_deploy.networks.yolov1 import SLOPE, YoloV1, feature_side
 from yolo_deploy.spec.metadata import KEY, Versioned, from_json, to_json
-from yolo_deploy.spec.spec import Dialect, Spec
+from yolo_deploy.spec.spec import TRAINED_DIALECT, Dialect, Spec
 
 Weights = dict[str, Tensor]
 
 PAPER_BACKBONE = "yolov1"
 HEAD_WIDTH = 192
 DIALECT = Dialect(
-    name="yolo-deploy",
+    name=TRAINED_DIALECT,
     mean=(0.485, 0.456, 0.406),
     std=(0.229, 0.224, 0.225),
     channels_first=False,

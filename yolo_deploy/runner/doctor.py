@@ -7,9 +7,9 @@ from importlib.metadata import Distribution, distributions
 from typing import NamedTuple
 
 from yolo_deploy.backends import driver
-from yolo_deploy.backends.table import TABLE
+from yolo_deploy.backends.table import TABLE, Row
 from yolo_deploy.errors import RuntimeFailure, listed
-from yolo_deploy.extras import install_command
+from yolo_deploy.extras import install_command, versions
 
 # For each major release of CUDA: the oldest driver that its TensorRT supports, and our extra
 OLDEST_DRIVER = {12: 537 if sys.platform == "win32" else 535, 13: 580}
@@ -32,13 +32,22 @@ def gpu_names() -> list[str]:
 
 def examine() -> list[Finding]:
     """Try every runtime on every device."""
-    findings = []
+    findings, has_gpu = [], driver.gpu_present()
     for row in TABLE:
+        if row.device == "cuda" and not has_gpu:  # then no package would help
+            findings.append(Finding(row.package, row.device, False, _without_gpu(row)))
+            continue
         try:
             findings.append(Finding(row.package, row.device, True, row.probe()))
         except RuntimeFailure as error:
             findings.append(Finding(row.package, row.device, False, str(error)))
     return findings
+
+
+def _without_gpu(row: Row) -> str:
+    if row.package == "tensorrt-rtx" and (version := versions().get(row.package)):
+        return f"no GPU was found, but {version} is installed and can build engines for one"
+    return "no GPU was found"
 
 
 def problems(installed: Iterable[Distribution] | None = None) -> list[str]:

@@ -17,6 +17,7 @@ VOC_NAMES = (
     "tvmonitor",
 )  # fmt: skip
 
+TRAINED_DIALECT = "yolo-deploy"  # the name of the dialect in which `train` makes its networks
 BOX_FIELDS = ("x", "y", "w", "h", "conf")
 DECODED_FIELDS = ("x1", "y1", "x2", "y2", "score", "class")  # a row of `layout = "decoded"`
 # The keys of a dialect whose work a decode function does
