@@ -1,4 +1,4 @@
-# Builds and runs TensorRT engines on an NVIDIA GPU. It has no PyTorch. See docs/gpu.md.
+# Builds and runs TensorRT engines on an NVIDIA GPU. It has no PyTorch. See docs/how-to/install.md.
 FROM python:3.12-slim
 
 # gpu for driver 580 or later, gpu-cu12 for 535 or later. CUDA's libraries come as wheels.
@@ -13,7 +13,7 @@ COPY pyproject.toml README.md LICENSE /src/
 COPY yolo_deploy /src/yolo_deploy
 RUN pip install --no-cache-dir "/src[${EXTRA},opencv,video,serve]" && rm -r /src
 
-# For `serve --host 0.0.0.0`. See docs/serving.md.
+# For `serve --host 0.0.0.0`. See docs/how-to/serve.md.
 EXPOSE 8000
 USER nobody
 WORKDIR /data

@@ -1,6 +1,10 @@
 PYTHON ?= python3
 BIN := .venv/bin
 SCALE := .venv-scale/bin
+DEV_EXTRAS := cpu rtx openvino opencv train serve
+PYTEST := pytest --numprocesses 2 --dist loadfile
+COMMA := ,
+DEV_PROJECT := ".[$(subst $() ,$(COMMA),$(DEV_EXTRAS))]"
 
 # The demo's TensorRT depends on the machine. A Jetson has its own, and pip refuses to install one.
 DRIVER := $(shell nvidia-smi --query-gpu=driver_version --format=csv,noheader 2>/dev/null \
@@ -27,7 +31,8 @@ LOWEST_TESTS := tests/spec tests/images tests/video tests/datasets tests/graph t
 	tests/comparing/test_report.py tests/cli/test_conventions.py tests/measure/test_bench.py \
 	tests/service
 
-.PHONY: demo test test-quick lint test-scale test-install test-node test-lowest gpu-check
+.PHONY: demo test test-quick lint lint-workflows docs reference lock test-scale test-install \
+	test-node test-lowest test-newest gpu-check
 
 # The engine is timed if it could be run. PyPI's PyTorch is not built for every Jetson's GPU.
 demo: $(DEMO_ENV)/installed
@@ -43,16 +48,35 @@ demo: $(DEMO_ENV)/installed
 		--conf 0.05 --report demo/report.html
 
 test: .venv/installed
-	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile
+	OMP_NUM_THREADS=1 $(BIN)/$(PYTEST) --cov --cov-report term --cov-report html:build/coverage
 
 test-quick: .venv/installed
-	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile -m "not slow"
+	OMP_NUM_THREADS=1 $(BIN)/$(PYTEST) -m "not slow"
 
 lint: .venv/installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+lint-workflows: .venv-actionlint/bin/actionlint
+	PATH="$(CURDIR)/$(<D):$$PATH" actionlint .github/workflows/*.yml
+
+# The manual as a site, in build/site. A broken link or a stale generated page fails it.
+docs: .venv/installed
+	$(BIN)/python -m manual.reference --check
+	$(BIN)/python -m manual.stage build/manual
+	$(BIN)/zensical build --clean --strict
+
+reference: .venv/installed
+	$(BIN)/python -m manual.reference
+
+# It keeps the pins that still fit. `make lock UPGRADE=--upgrade` moves all to the newest.
+lock: .venv/installed
+	$(BIN)/uv pip compile --quiet --universal --python-version 3.11 --no-annotate $(UPGRADE) \
+		--custom-compile-command "make lock" --group dev --group recipes \
+		$(addprefix --extra ,$(DEV_EXTRAS)) --no-emit-package opencv-python \
+		pyproject.toml -o constraints.txt
 
 # Triton and Ray start only in a network namespace that has nothing but loopback.
 test-scale: .venv/installed .venv-scale/installed
@@ -69,21 +93,36 @@ test-node: .venv/installed
 
 # On the oldest releases that pyproject.toml allows.
 test-lowest: .venv-lowest/installed
-	OMP_NUM_THREADS=1 .venv-lowest/bin/pytest --numprocesses 2 --dist loadfile $(LOWEST_TESTS) \
-		-k "not compiles"
+	OMP_NUM_THREADS=1 .venv-lowest/bin/$(PYTEST) $(LOWEST_TESTS) -k "not compiles"
+
+# On the newest releases, whatever constraints.txt pins.
+test-newest:
+	rm -rf .venv-newest
+	$(call install_dev,.venv-newest)
+	OMP_NUM_THREADS=1 .venv-newest/bin/$(PYTEST)
 
 # Uses the Python at hand, with whichever GPU runtimes it has, and installs nothing.
 gpu-check:
 	$(PYTHON) -m benchmarks.gpu_check
 
-.venv/installed: pyproject.toml
-	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --editable ".[dev]"
-# For a recipe's test. Its own requirements would put a second OpenCV over ours.
-	$(BIN)/pip install --quiet --no-deps trackers pydeprecate
+# Takes the environment's folder, and options for pip. Dependency groups need pip 25.1.
+# The recipes' own requirements would put a second OpenCV over ours.
+define install_dev
+	$(PYTHON) -m venv $1
+	$1/bin/python -m pip install --quiet "pip>=25.1"
+	$1/bin/pip install --quiet $2 --editable $(DEV_PROJECT) --group dev
+	$1/bin/pip install --quiet $2 --no-deps --group recipes
+endef
+
+.venv/installed: pyproject.toml constraints.txt
+	$(call install_dev,.venv,--constraint constraints.txt)
 	touch $@
 
-# With a GPU the demo has an environment of its own, as the dev extra is for CUDA 13 and no Jetson.
+.venv-actionlint/bin/actionlint:
+	micromamba create --quiet --yes --prefix "$(CURDIR)/.venv-actionlint" \
+		--override-channels --channel conda-forge actionlint shellcheck
+
+# With a GPU the demo has an environment of its own, as .venv is for CUDA 13 and no Jetson.
 .venv-cu13/installed .venv-cu12/installed .venv-jetson/installed: .venv-%/installed: pyproject.toml
 	$(PYTHON) -m venv $(if $(filter jetson,$*),--system-site-packages) $(@D)
 	$(@D)/bin/pip install --quiet --editable ".[export,cpu,openvino$(EXTRAS_$*)]" scikit-image \
@@ -98,7 +137,7 @@ gpu-check:
 .venv-lowest/installed: pyproject.toml .venv/installed
 	$(PYTHON) -m venv --clear --without-pip .venv-lowest
 	$(BIN)/uv pip compile --quiet --resolution lowest-direct pyproject.toml \
-		$(addprefix --extra ,cpu rtx openvino opencv train serve) -o .venv-lowest/pins.txt
+		$(addprefix --extra ,$(DEV_EXTRAS)) -o .venv-lowest/pins.txt
 	$(BIN)/uv pip install --quiet --python .venv-lowest --requirement .venv-lowest/pins.txt \
 		--editable . pytest pytest-xdist hypothesis scikit-image supervision pycocotools \
 		httpx markdown-it-py

@@ -29,7 +29,8 @@ def test_the_demo_installs_the_tensorrt_that_fits(tmp_path, kernel, driver, envi
     for program, answer in {"uname": kernel, "nvidia-smi": driver}.items():
         (tmp_path / program).write_text(f"#!/bin/sh\necho '{answer}'\n")
         (tmp_path / program).chmod(0o755)
-    (tmp_path / "pyproject.toml").touch()
+    for name in ("pyproject.toml", "constraints.txt"):
+        (tmp_path / name).touch()
     make = subprocess.run(
         ["make", "--dry-run", "--file", ROOT / "Makefile", "demo"],
         cwd=tmp_path,

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING
 from yolo_deploy.errors import CheckError, InputError, RuntimeFailure, YoloDeployError
 from yolo_deploy.extras import silence_telemetry
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 __all__ = [
     "BUNDLED",
     "Benchmark",

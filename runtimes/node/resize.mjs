@@ -1,4 +1,5 @@
-// The resizes and the letterbox of docs/formats.md. An image is { data, width, height }, where
+// The resizes and the letterbox of docs/reference/resizing.md.
+// An image is { data, width, height }, where
 // data holds red, green and blue bytes, row by row.
 
 const halfToEven = (x) => (Math.abs(x % 1) === 0.5 ? 2 * Math.round(x / 2) : Math.round(x));

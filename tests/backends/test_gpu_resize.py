@@ -26,8 +26,8 @@ pytestmark = pytest.mark.slow
 
 SIZES = st.builds(Size, st.integers(1, 120), st.integers(1, 120))
 EXACT = [method for method in LIBRARIES if method != "opencv-area"]
-PAGE = (ROOT / "docs/gpu.md").read_text("utf-8")
-NAMED = re.findall(r"\d+\.\d", re.search(r"CI compiles the kernel for SM(.*?)\.\s", PAGE, re.S)[1])
+PAGE = (ROOT / "docs/reference/hardware.md").read_text("utf-8")
+NAMED = re.findall(r"\d+\.\d", re.search(r"The real compilers, for SM(.*?)\.\s", PAGE, re.S)[1])
 
 
 def in_kernel(image, frame, dialect):
@@ -100,7 +100,8 @@ def test_its_float_resize_is_the_hosts(method, size, pad_first):
 
 
 def test_every_architecture_that_an_engine_is_built_for_is_named():
-    engines = re.findall(r"\d+\.\d", re.search(r"\| `--architecture [^|]*\|([^|]*)\|", PAGE)[1])
+    page = (ROOT / "docs/how-to/engine.md").read_text("utf-8")
+    engines = re.findall(r"\d+\.\d", re.search(r"`--architecture` makes.*: SM(.*)", page)[1])
     assert {*engines, "9.0"} <= set(NAMED)
 
 

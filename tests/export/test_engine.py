@@ -15,8 +15,8 @@ from yolo_deploy.export.engine import architectures
 
 pytestmark = pytest.mark.slow
 
-PAGE = (Path(__file__).parents[2] / "docs/gpu.md").read_text("utf-8")
-NAMED = re.findall(r"\d+\.\d", re.search(r"\| `--architecture [^|]*\|([^|]*)\|", PAGE)[1])
+PAGE = (Path(__file__).parents[2] / "docs/how-to/engine.md").read_text("utf-8")
+NAMED = re.findall(r"\d+\.\d", re.search(r"`--architecture` makes.*: SM(.*)", PAGE)[1])
 
 
 @pytest.fixture(scope="module")

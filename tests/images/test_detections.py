@@ -187,7 +187,7 @@ def test_detections_and_frames_survive_copying_and_pickling(duplicate):
 
 
 def test_the_documented_snippet_gives_supervision_the_names():
-    page = (ROOT / "docs" / "predicting.md").read_text("utf-8")
+    page = (ROOT / "docs/how-to/runner.md").read_text("utf-8")
     (snippet,) = re.findall(r"```python\n(import supervision.*?)```", page, re.DOTALL)
     exec(snippet, scope := {"found": found})
     assert scope["detections"].area.tolist() == [7200, 900, 3000]

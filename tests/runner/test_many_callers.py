@@ -69,7 +69,7 @@ def test_close_waits_for_a_call_that_is_still_reading_its_image(runner, call):
 
 
 def test_the_documented_swap_fails_no_call(monkeypatch, tmp_path):
-    text = (ROOT / "docs" / "runner.md").read_text("utf-8")
+    text = (ROOT / "docs/how-to/runner.md").read_text("utf-8")
     code = re.search(r"## Swapping.*?```python\n(.*?)```", text, re.S)[1]
     exec(code.replace('"model.onnx"', repr(str(MODEL))), names := {"yolo_deploy": yolo_deploy})
     done = threading.Event()

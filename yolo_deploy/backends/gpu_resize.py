@@ -1,4 +1,4 @@
-"""The GPU's resize: one kernel, written in Python, for the integer rules in docs/formats.md.
+"""The GPU's resize: one kernel, written in Python, for the rules in docs/reference/resizing.md.
 
 This is the only file that imports numba-cuda.
 """

@@ -1,4 +1,7 @@
-"""The parity check: is the network right, and are decode and NMS right? See docs/exporting.md."""
+"""The parity check: is the network right, and are decode and NMS right?
+
+docs/explanation/parity.md explains it.
+"""
 
 import itertools
 import logging

@@ -41,7 +41,9 @@ def command(
         list[Path] | None,
         Option(metavar="FILE", help="Write a page (.html) or tables (.md); repeatable."),
     ] = None,
-    batch: Annotated[int, Option(min=1, help="For the throughput.")] = DEFAULT_MAX_BATCH,
+    batch: Annotated[
+        int, Option(min=1, help="The batch size for the throughput.")
+    ] = DEFAULT_MAX_BATCH,
     frame_size: flags.FrameSize = None,
     seconds: flags.Seconds = SECONDS,
     max_seconds: flags.MaxSeconds = None,

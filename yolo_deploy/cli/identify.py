@@ -20,10 +20,12 @@ from yolo_deploy.spec.options import CheckpointOptions
 def command(
     options: CheckpointOptions,
     path: Annotated[
-        Path | None, Argument(metavar="[CHECKPOINT]", help="Or a bare .onnx or .pt2 file.")
+        Path | None,
+        Argument(metavar="[CHECKPOINT]", help="A checkpoint, or a bare .onnx or .pt2 file."),
     ] = None,
     detect: Annotated[
-        str | None, Option(metavar="FILE.py:NAME", help="Your detect function, in its place.")
+        str | None,
+        Option(metavar="FILE.py:NAME", help="Your detect function, in place of a checkpoint."),
     ] = None,
     images: Annotated[Path | None, Option(help="With --detect, some of your photos.")] = None,
     expect: Annotated[

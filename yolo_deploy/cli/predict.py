@@ -49,8 +49,12 @@ def command(
             help="Images, videos, folders, globs, cameras' numbers, and RTSP or HTTP URLs.",
         ),
     ],
-    conf: Annotated[float | None, Option(help="[default: the model's, or 0.25]")] = None,
-    iou: Annotated[float | None, Option(help="[default: the dialect's]")] = None,
+    conf: Annotated[
+        float | None, Option(help="A box needs a higher score. [default: the model's]")
+    ] = None,
+    iou: Annotated[
+        float | None, Option(help="NMS drops a box that overlaps more. [default: the dialect's]")
+    ] = None,
     classes: Annotated[
         list[str] | None, Option(metavar="NAME,...", help="Keep only these classes: names or ids.")
     ] = None,

@@ -73,7 +73,7 @@ def _traced_apart(source: Source) -> tuple[ir.Graph, ir.Graph]:
 def _for_every_runtime(traced: ir.Graph, width: int, spec: Spec) -> ir.Graph:
     """The function from `raw_output` on, without the operators and types that some runtime lacks.
 
-    docs/formats.md says why decoding has no `ArgMax` and no `MatMul`.
+    docs/explanation/nms.md says why decoding has no `ArgMax` and no `MatMul`.
     """
     op = GraphBuilder(DECODE_STAGE)
     _doubles_to_floats(traced)

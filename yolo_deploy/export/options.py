@@ -69,7 +69,8 @@ class BuildOptions(CheckOptions):
     """What `export` and `optimize` share. For None, an exported source's own value is kept."""
 
     conf: Annotated[
-        float | None, Flag(f"The threshold of a call that gives none. [default: {DEFAULT_CONF}]")
+        float | None,
+        Flag(f"The conf threshold for a call that gives none. [default: {DEFAULT_CONF}]"),
     ] = None
     max_batch: Annotated[
         int | None, Flag(f"The largest batch. [default: {DEFAULT_MAX_BATCH}]", least=1)
@@ -78,7 +79,8 @@ class BuildOptions(CheckOptions):
         int | None, Flag(f"The most boxes in an image. [default: {DEFAULT_MAX_DET}]", least=1)
     ] = None
     fixed_thresholds: Annotated[
-        tuple[float, float] | None, Flag("Build these into the graph.", "CONF IOU")
+        tuple[float, float] | None,
+        Flag("Build these thresholds into the graph, so that no call can change them.", "CONF IOU"),
     ] = None
     source_size: Annotated[
         ImageSize | None,
@@ -95,7 +97,9 @@ class BuildOptions(CheckOptions):
         str | Sequence[str] | None,
         Flag("Layers to leave in FP32; repeatable.", "PATTERN", parsed_as=list[str]),
     ] = None
-    builder: Annotated[Builder | None, Flag("[default: tensorrt, if it works here]")] = None
+    builder: Annotated[
+        Builder | None, Flag("What builds the engine. [default: tensorrt, if it works here]")
+    ] = None
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -121,12 +125,14 @@ class ExportOptions(BuildOptions):
     """The options of `export`, `to_onnx`, `to_engine` and `from_detect`."""
 
     detect: DetectOption = None
-    precision: Annotated[Precision | None, Flag("[default: fp32 for .onnx, fp16 for .engine]")] = (
-        None
-    )
+    precision: Annotated[
+        Precision | None,
+        Flag("The network's precision. [default: fp32 for .onnx, fp16 for .engine]"),
+    ] = None
     throughput: Annotated[bool, Flag("Tune an engine for its largest batch too.")] = False
     architecture: Annotated[
-        str | None, Flag("For tensorrt-rtx. [default: this GPU's, or 8.0 and later]", "7.5")
+        str | None,
+        Flag("The GPU for tensorrt-rtx to build for. [default: this one, or 8.0 and later]", "7.5"),
     ] = None
 
 
@@ -152,7 +158,8 @@ class OptimizeOptions(BuildOptions):
     batch: Annotated[int, Flag("The batch size to time.", least=1)] = 1
     threads: Annotated[int | None, Flag("The CPU threads to time with.", least=1)] = None
     device: Annotated[
-        Literal["cpu", "cuda"] | None, Flag("cpu or cuda. [default: both]", parsed_as=str)
+        Literal["cpu", "cuda"] | None,
+        Flag("Try only cpu or only cuda. [default: both]", parsed_as=str),
     ] = None
 
     def __post_init__(self) -> None:
@@ -173,7 +180,9 @@ class VerifyOptions(CheckOptions):
 
     detect: DetectOption = None
     against: Annotated[Path | None, Flag("The checkpoint or .onnx file that it came from.")] = None
-    runtime: Annotated[str | None, Flag("[default: every one that is installed]")] = None
+    runtime: Annotated[
+        str | None, Flag("The runtime to check in. [default: every one that is installed]")
+    ] = None
     device: Annotated[
         str | None, Flag("cpu, cuda or cuda:N. [default: as tuned, or a GPU if there is one]")
     ] = None

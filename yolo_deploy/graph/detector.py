@@ -20,7 +20,7 @@ FP32_MAX = float(np.finfo(np.float32).max)
 
 
 def detector(network: ir.Graph, metadata: Metadata, *, for_cpu: bool = False) -> ir.Graph:
-    """Put the front and the back around a network. docs/formats.md lists the graph's tensors.
+    """Put the front and the back around a network. docs/reference/formats.md lists the tensors.
 
     `for_cpu` gives the same rows with less work for a CPU, through a `Loop` that suits no GPU.
     """

@@ -2,8 +2,8 @@
 
 There are two forms, which keep the same boxes. The table form has fixed shapes and a fixed number
 of steps, so it suits a GPU and runs anywhere. The loop form does less work on a CPU. Both compare
-every pair of boxes, so a long list is cut into parts that are processed in turn. docs/formats.md
-explains the methods.
+every pair of boxes, so a long list is cut into parts that are processed in turn.
+docs/explanation/nms.md explains the methods.
 
 In shapes, N counts the images, G the groups of an image, n the boxes of a group, and M is N * G.
 """

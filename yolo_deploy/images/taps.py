@@ -1,4 +1,4 @@
-"""The resize filters as tables of weights, along one axis. docs/formats.md gives their rules."""
+"""The resize filters as tables of weights, along one axis. See docs/reference/resizing.md."""
 
 import math
 from functools import lru_cache

@@ -1,7 +1,7 @@
 """`decode=`: the user's own function from the network's output to boxes, as its last part.
 
 The function is checked when it is attached, so that a mistake is named before any slow work.
-docs/decoding.md describes it.
+docs/how-to/decode.md describes it.
 """
 
 import copy

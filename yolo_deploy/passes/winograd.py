@@ -3,7 +3,7 @@
 F(m x m, 3 x 3) computes a tile of m x m outputs with (m + 2)² products in place of 9m². Its steps
 are matrix products on a `PixelTable`, a feature map with a row for each pixel. Activations, 1x1
 convolutions, max pools and residual sums work on such tables too. Before any other layer, the data
-is converted back to NCHW. docs/optimizing.md has the steps and the trade-offs.
+is converted back to NCHW. docs/explanation/winograd.md has the steps and the trade-offs.
 """
 
 from collections.abc import Mapping

@@ -16,9 +16,9 @@ KEY_VARIABLE = "YOLO_DEPLOY_API_KEY"
 class ServeOptions(Options):
     """Where to listen, and the limits on a request."""
 
-    host: Annotated[str, Flag(f"Any other than loopback needs a key in {KEY_VARIABLE}.")] = (
-        "127.0.0.1"
-    )
+    host: Annotated[
+        str, Flag(f"The address to listen on. Any but loopback needs a key in {KEY_VARIABLE}.")
+    ] = "127.0.0.1"
     port: Annotated[int, Flag("0 takes any free port.", least=0)] = 8000
     no_auth: Annotated[bool, Flag("Let anyone who can reach --host use the model.")] = False
     max_bytes: Annotated[int, Flag("A larger request gets 413.", least=1)] = 50_000_000

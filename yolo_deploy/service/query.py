@@ -9,7 +9,7 @@ class Settings(BaseModel):
 
     model_config = ConfigDict(extra="forbid")
     conf: float | None = Field(None, description="A box needs more than this, from 0 to 1.")
-    iou: float | None = Field(None, description="For NMS, from 0 to 1.")
+    iou: float | None = Field(None, description="The IoU threshold of NMS, from 0 to 1.")
     classes: list[str] = Field([], description="Keep only these classes: names or ids.")
 
 

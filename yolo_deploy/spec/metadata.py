@@ -1,4 +1,4 @@
-"""The JSON that every artifact carries. docs/formats.md is its reference."""
+"""The JSON that every artifact carries. docs/reference/formats.md describes it."""
 
 import numbers
 import re

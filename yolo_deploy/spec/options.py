@@ -20,7 +20,7 @@ Detect = str | Callable[[str], Any]  # FILE.py:NAME, or a function from a path t
 
 
 class CheckpointOptions(TypedDict, total=False):
-    """Each key is a keyword of `load` and a flag. docs/checkpoints.md describes them."""
+    """Each key is a keyword of `load` and a flag. See docs/reference/checkpoints.md."""
 
     model: Annotated[
         str | Callable[..., object] | None,

@@ -54,7 +54,7 @@ class Size(NamedTuple):
 
 
 class Dialect(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
-    """One project's conventions. docs/dialects.md describes each field."""
+    """One project's conventions. docs/reference/dialects.md describes each field."""
 
     name: str
 

@@ -1,6 +1,6 @@
 """How far two results may differ and still count as the same, for every check.
 
-docs/exporting.md and docs/dialects.md describe the checks. Boxes are in fractions of the image.
+docs/reference/checks.md describes the checks. Boxes are in fractions of the image.
 """
 
 from typing import NamedTuple

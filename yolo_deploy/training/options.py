@@ -16,7 +16,9 @@ DEFAULT_HOLD_OUT = 0.1
 class TrainOptions(Options):
     """A setting of the network that is None follows `weights`, or else the backbone."""
 
-    split: Annotated[str | None, Flag("[default: trainval, or else train]")] = None
+    split: Annotated[
+        str | None, Flag("The part of the data to train on. [default: trainval, or else train]")
+    ] = None
     val_split: Annotated[
         str | None, Flag("Chooses the best epoch, and is never trained on. [default: val, if any]")
     ] = None
@@ -32,13 +34,20 @@ class TrainOptions(Options):
         Flag(f"A timm model, or yolov1 for the 24 layers. [default: {DEFAULT_BACKBONE}]"),
     ] = None
     pretrained: Annotated[bool, Flag("Download the timm backbone's weights.")] = True
-    names: Annotated[str | None, Flag("[default: the classes in the data]", "voc|FILE")] = None
-    imgsz: Annotated[int | None, Flag("[default: 224, or 448 for yolov1]", least=32)] = None
+    names: Annotated[
+        str | None, Flag("The class names. [default: the classes in the data]", "voc|FILE")
+    ] = None
+    imgsz: Annotated[
+        int | None,
+        Flag("The side of the network's input. [default: 224, or 448 for yolov1]", least=32),
+    ] = None
     grid: Annotated[int | None, Flag("S, the cells along a side. [default: 7]", least=1)] = None
     boxes: Annotated[int | None, Flag("B, the boxes in a cell. [default: 2]", least=1)] = None
     epochs: Annotated[int, Flag("The passes over the training images.", least=1)] = 18
     batch: Annotated[int, Flag("The images in one step.", least=1)] = 32
-    lr: Annotated[float | None, Flag("[default: 0.002, or 0.0001 for yolov1]")] = None
+    lr: Annotated[
+        float | None, Flag("The learning rate. [default: 0.002, or 0.0001 for yolov1]")
+    ] = None
     augment: Annotated[bool, Flag("Crop, zoom, flip and recolour.")] = True
     seed: Annotated[int, Flag("Seeds the weights, the order and the augmentation.", least=0)] = 0
     device: Annotated[str | None, Flag("cpu, cuda or cuda:N. [default: a GPU if there is one]")] = (
