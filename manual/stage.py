@@ -14,7 +14,7 @@ from pathlib import Path
 ROOT = Path(__file__).parents[1]
 PAGES = ("README.md", "CHANGELOG.md", "CONTRIBUTING.md")
 RELATIVE_LINK = re.compile(r"(?<=\]\()[^():#\s]+(?=\))")
-LANGUAGES = {".py": "python", ".mjs": "javascript", ".toml": "toml", ".yml": "yaml"}
+LANGUAGES = {".py": "python", ".mjs": "javascript", ".toml": "toml"}
 
 
 def main(folder: Path) -> None:

@@ -18,12 +18,13 @@ def test_the_readmes_commands_and_python(cli, standin, photos, tmp_path, monkeyp
     readme = (ROOT / "README.md").read_text("utf-8")
     shutil.copy(photos["person"], "photo.jpg")
     shutil.copytree(".", "photos")
+    Path("classes.txt").write_text("0\n1\n2\n3")
     Path("detect.py").write_text("from tests.plain_detect import detect")
     commands = re.findall(r"^yolo-deploy (.*)", readme, re.M)
-    assert len(commands) >= 4
+    assert len(commands) >= 3
     for command in commands:
         cli(*shlex.split(command, comments=True))
     exec(re.search(r"```python\n(.*?)```", readme, re.S)[1], {})
-    printed = re.findall(r"'(\d)'", capsys.readouterr().out)  # at a lower conf than the function's
+    printed = re.findall(r"'(\d)'", capsys.readouterr().out)
     classes = [str(each) for each in detect("photo.jpg")[2].tolist()]
-    assert printed[: len(classes)] == classes != []
+    assert printed == classes != []

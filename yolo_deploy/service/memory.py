@@ -5,12 +5,13 @@ import gc
 import sys
 from contextlib import suppress
 
-M_ARENA_MAX = -8
+M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3
 
 
-def share_one_heap() -> None:
-    """Each Runner starts new threads, and a heap for each of them would never shrink again."""
-    _call_glibc("mallopt", M_ARENA_MAX, 1)
+def keep_heaps_small() -> None:
+    """glibc would let each thread's heap keep up to 64 MB, and each Runner starts new threads."""
+    _call_glibc("mallopt", M_TRIM_THRESHOLD, 4 * 2**20)
+    _call_glibc("mallopt", M_MMAP_THRESHOLD, 16 * 2**20)  # the first call has fixed it at 128 KB
 
 
 def return_free_memory() -> None:

@@ -18,7 +18,7 @@ from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 from yolo_deploy.errors import InputError
 from yolo_deploy.runner.runner import Runner
 from yolo_deploy.service.app import create_app
-from yolo_deploy.service.memory import share_one_heap
+from yolo_deploy.service.memory import keep_heaps_small
 from yolo_deploy.service.model import ServedModel
 from yolo_deploy.service.options import ServeOptions
 
@@ -31,7 +31,7 @@ HTTP2_OFFER = re.compile(rb"\r\nupgrade: *h2c(?=\r\n)", re.IGNORECASE)
 
 def serve(path: Path, load: Callable[[Path], Runner], options: ServeOptions) -> None:
     """Serve until SIGTERM or Ctrl-C, and then finish the requests that have been accepted."""
-    share_one_heap()
+    keep_heaps_small()
     _allow_many_connections()
     reloads: queue.SimpleQueue[bool] = queue.SimpleQueue()
     with _handling("SIGHUP", lambda: reloads.put(True)), closing(_bind(options)) as listener:
