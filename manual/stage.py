@@ -12,7 +12,7 @@ from functools import partial
 from pathlib import Path
 
 ROOT = Path(__file__).parents[1]
-PAGES = ("README.md", "CHANGELOG.md", "CONTRIBUTING.md")
+AT_THE_TOP = ("README.md", "CHANGELOG.md", "CONTRIBUTING.md", "manual/site.css")
 RELATIVE_LINK = re.compile(r"(?<=\]\()[^():#\s]+(?=\))")
 LANGUAGES = {".py": "python", ".mjs": "javascript", ".toml": "toml"}
 
@@ -20,7 +20,7 @@ LANGUAGES = {".py": "python", ".mjs": "javascript", ".toml": "toml"}
 def main(folder: Path) -> None:
     shutil.rmtree(folder, ignore_errors=True)
     shutil.copytree(ROOT / "docs", folder / "docs")
-    for name in PAGES:
+    for name in AT_THE_TOP:
         shutil.copy(ROOT / name, folder)
     for page in list(folder.rglob("*.md")):
         source = ROOT / page.relative_to(folder)

@@ -1,7 +1,8 @@
 """The two kinds of expected failure. Anything else that escapes is a bug."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 
 _on_command_line = False
@@ -89,6 +90,15 @@ def listed(items: Sequence[str], most: int = 6) -> str:
     """Join items for a message, cutting a long list short."""
     rest = f" and {len(items) - most} more" if len(items) > most else ""
     return ", ".join(items[:most]) + rest
+
+
+def told_apart(names: Iterable[str]) -> list[str]:
+    """The names, with `#2`, `#3` and so on after any that comes again."""
+    seen, unique = Counter[str](), []
+    for name in names:
+        seen[name] += 1
+        unique.append(name if seen[name] == 1 else f"{name} #{seen[name]}")
+    return unique
 
 
 def counted(number: int, noun: str) -> str:

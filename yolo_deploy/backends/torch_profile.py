@@ -1,7 +1,6 @@
 """The time of each layer of a `Detector`, from PyTorch's profiler."""
 
 import os
-import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack
@@ -15,7 +14,7 @@ from yolo_deploy.backends.base import LayerSeconds
 from yolo_deploy.backends.torch_detector import Detector
 from yolo_deploy.networks.decoder import Decoder
 from yolo_deploy.spec.decoded import DECODE_STAGE
-from yolo_deploy.spec.tensors import NETWORK_PREFIX
+from yolo_deploy.spec.tensors import NETWORK_PREFIX, without_wrappers
 
 
 def layer_seconds(detector: Detector, inputs: Sequence[Tensor], runs: int) -> list[LayerSeconds]:
@@ -39,7 +38,7 @@ def layer_seconds(detector: Detector, inputs: Sequence[Tensor], runs: int) -> li
 def _named(network: nn.Module) -> Iterator[tuple[str, nn.Module]]:
     """Each module, named as its nodes are in an exported graph."""
     for path, module in network.named_modules():
-        path = re.sub(r"^(module(\.|$))+", "", path)  # our wrappers around the network
+        path = without_wrappers(path)
         name = "/".join(filter(None, [path, type(module).__name__]))
         yield (f"{DECODE_STAGE}/" if isinstance(module, Decoder) else NETWORK_PREFIX) + name, module
 

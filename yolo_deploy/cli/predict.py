@@ -5,7 +5,7 @@ import glob
 import itertools
 import logging
 import os
-from collections import Counter, deque
+from collections import deque
 from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import dataclass
@@ -19,7 +19,7 @@ from typer import Argument, Exit, Option
 from yolo_deploy.cli import flags
 from yolo_deploy.cli.console import progress, say, show, show_json
 from yolo_deploy.cli.saving import Copies, LabelFiles, annotate
-from yolo_deploy.errors import InputError, YoloDeployError, counted
+from yolo_deploy.errors import InputError, YoloDeployError, counted, told_apart
 from yolo_deploy.images.detections import Detections
 from yolo_deploy.images.draw import check_font
 from yolo_deploy.images.find import find_files
@@ -335,10 +335,8 @@ class Predictor:
     def _run_live(self, videos: Sequence[Video]) -> Outcomes:
         """One source's failure is reported at once, and the others go on."""
         # The channels of a recorder may differ only in their parameters, which no name shows.
-        seen = Counter[str]()
-        for video in videos:
-            seen[video.name] += 1
-            video.name += f" #{seen[video.name]}" if seen[video.name] > 1 else ""
+        for video, name in zip(videos, told_apart(x.name for x in videos), strict=True):
+            video.name = name
 
         def fail(video: Video, error: InputError) -> None:
             video.close()

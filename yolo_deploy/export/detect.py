@@ -15,7 +15,7 @@ from msgspec import structs
 
 from yolo_deploy.errors import CheckError, InputError, listed, option
 from yolo_deploy.files import scratch_folder, staged
-from yolo_deploy.identification.search import OnStep
+from yolo_deploy.identification.search import OnSearchStep
 from yolo_deploy.identification.watching import (
     DecodingError,
     DetectFunction,
@@ -71,7 +71,7 @@ def watch_function(
     *,
     given: Spec | None = None,
     beside: Path | None = None,
-    on_step: OnStep = log.info,
+    on_step: OnSearchStep = log.info,
 ) -> Watched:
     """Find and prove the function's dialect, or prove the one in the options, or a `given` spec.
 
@@ -136,7 +136,7 @@ def _at_best_layers(
     photos: Sequence[Path],
     options: CheckpointOptions,
     given: Spec | None,
-    on_step: OnStep,
+    on_step: OnSearchStep,
 ) -> Watched:
     """Try each place where the raw grid may come out, until the decoding fits at one."""
     places: Sequence[Sequence[str]]
@@ -158,7 +158,7 @@ def _at_layers(
     photos: Sequence[Path],
     options: CheckpointOptions,
     given: Spec | None,
-    on_step: OnStep,
+    on_step: OnSearchStep,
 ) -> Watched:
     described = options | {"imgsz": watched.size, "output_layer": list(layers)}
     network = module_network(watched.module, described)

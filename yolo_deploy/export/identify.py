@@ -24,7 +24,7 @@ from yolo_deploy.identification import (
     identify_from_labels,
 )
 from yolo_deploy.identification.network import shapes
-from yolo_deploy.identification.search import OnStep
+from yolo_deploy.identification.search import OnSearchStep
 from yolo_deploy.runner.load import path_or_module
 from yolo_deploy.spec.dialects import to_toml
 from yolo_deploy.spec.metadata import check_count
@@ -79,7 +79,7 @@ def identify(
     data: StrPath | None = None,
     split: str | None = None,
     max_images: int = DEFAULT_MAX_IMAGES,
-    on_step: OnStep = lambda step: None,
+    on_step: OnSearchStep = lambda step: None,
     **options: Unpack[CheckpointOptions],
 ) -> Identified:
     """Find a network's dialect, from your detect function, its detections, or labelled images.
@@ -107,7 +107,7 @@ def search(
     source: "StrPath | nn.Module | None",
     options: CheckpointOptions,
     evidence: Evidence,
-    on_step: OnStep,
+    on_step: OnSearchStep,
     output: Path | None = None,
 ) -> Search:
     """Read the one kind of evidence that is given, open the network, and search.
@@ -149,7 +149,7 @@ def from_function(
     detect: Any,
     images: "Images | None",
     options: CheckpointOptions,
-    on_step: OnStep,
+    on_step: OnSearchStep,
     output: Path | None,
 ) -> Search:
     """Watch the user's detect function. Raises `InputError` if no dialect fits."""
@@ -178,7 +178,7 @@ def from_detections(
     network: "Raw",
     options: CheckpointOptions,
     expected: ExpectedFile,
-    on_step: OnStep = lambda step: None,
+    on_step: OnSearchStep = lambda step: None,
 ) -> Search:
     """Search for the dialect under which the network gives these detections."""
     names = network.class_names(options)
@@ -194,7 +194,7 @@ def from_labels(
     options: CheckpointOptions,
     samples: Sequence[Sample],
     max_images: int,
-    on_step: OnStep,
+    on_step: OnSearchStep,
 ) -> Search:
     """Search for the dialect that explains these labels best."""
     names = network.class_names(options)

@@ -3,7 +3,6 @@
 import ast
 import io
 import logging
-import re
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stderr
@@ -17,7 +16,7 @@ from yolo_deploy.errors import InputError
 from yolo_deploy.export.network_graph import network_graph
 from yolo_deploy.graph.builder import FLOAT, OPSET
 from yolo_deploy.spec.spec import Spec
-from yolo_deploy.spec.tensors import NETWORK_INPUT, NETWORK_OUTPUT
+from yolo_deploy.spec.tensors import NETWORK_INPUT, NETWORK_OUTPUT, without_wrappers
 
 
 def trace(
@@ -92,5 +91,5 @@ def _layer_name(node: ir.Node) -> str:
     inputs = [value.name or "" for value in node.inputs if value and len(value.uses()) == 1]
     owners = [name.removesuffix(".weight") for name in inputs if name.endswith(".weight")]
     path = [*scopes, *owners][-1] if scopes else ""
-    path = re.sub(r"^(module(\.|$))+", "", path)  # our wrappers around the network
+    path = without_wrappers(path)
     return f"{path}/{node.op_type}" if path else node.op_type

@@ -34,7 +34,7 @@ from yolo_deploy.identification.search import (
     Fit,
     GetOutputs,
     Identification,
-    OnStep,
+    OnSearchStep,
     search,
 )
 from yolo_deploy.identification.search_space import (
@@ -68,7 +68,7 @@ def identify_from_detections(
     network: RawNetwork,
     expected: ExpectedFile,
     names: Sequence[str] | None = None,
-    on_step: OnStep = lambda step: None,
+    on_step: OnSearchStep = lambda step: None,
 ) -> Identification:
     """Search for the dialect under which the network gives these detections.
 

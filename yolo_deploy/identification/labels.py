@@ -25,7 +25,7 @@ from yolo_deploy.identification.search import (
     Fit,
     GetOutputs,
     Identification,
-    OnStep,
+    OnSearchStep,
     search,
 )
 from yolo_deploy.identification.search_space import LIST_KEYS, changed, product, values_of, variants
@@ -71,7 +71,7 @@ def identify_from_labels(
     samples: Sequence[Sample],
     names: Sequence[str] | None = None,
     max_images: int = 200,
-    on_step: OnStep = lambda step: None,
+    on_step: OnSearchStep = lambda step: None,
 ) -> Identification:
     """Rank the built-in dialects, and search for the dialect that explains these labels best.
 

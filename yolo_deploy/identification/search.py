@@ -43,7 +43,7 @@ THOROUGH_STARTS = 6
 
 # The flat output for each image, when it is preprocessed as the dialect says.
 GetOutputs = Callable[[Sequence[Path], Dialect], list[Floats]]
-OnStep = Callable[[str], None]
+OnSearchStep = Callable[[str], None]
 
 
 class Identification(NamedTuple):
@@ -129,7 +129,7 @@ def search(
     evidence: Evidence,
     shape_groups: Sequence[Sequence[Spec]],
     first_guess: Dialect | None,
-    on_step: OnStep,
+    on_step: OnSearchStep,
 ) -> Identification:
     """The first spec that the evidence accepts or, if there is none, the nearest failure.
 
@@ -168,7 +168,7 @@ def polished(evidence: Evidence, spec: Spec) -> Spec:
 class _Search:
     """The search among one group of shapes. It steers by the sample, and concludes on all."""
 
-    def __init__(self, evidence: Evidence, shapes: Sequence[Spec], on_step: OnStep) -> None:
+    def __init__(self, evidence: Evidence, shapes: Sequence[Spec], on_step: OnSearchStep) -> None:
         self.evidence, self.sample = evidence, evidence.sample
         self.shapes, self.on_step = shapes, on_step
         self._proposals = cache(self._propose)

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 from yolo_deploy.backends.table import runs
-from yolo_deploy.errors import UsageError
+from yolo_deploy.errors import UsageError, told_apart
 from yolo_deploy.runner.load import load, path_or_module, refuse_options
 from yolo_deploy.runner.runner import Runner
 from yolo_deploy.spec.kinds import FileKind
@@ -102,13 +102,11 @@ def distinct_names(sources: Sequence["Path | nn.Module"]) -> list[str]:
         for each in sources
     ]
     ends = Counter(path[start:] for path in set(paths) for start in range(len(path)))
-    names, seen = [], Counter[str]()
+    names = []
     for path in paths:
         shortest_first = (path[start:] for start in reversed(range(len(path))))
-        name = Path(*next((end for end in shortest_first if ends[end] == 1), path)).as_posix()
-        seen[name] += 1
-        names.append(name if seen[name] == 1 else f"{name} #{seen[name]}")
-    return names
+        names.append(Path(*next((x for x in shortest_first if ends[x] == 1), path)).as_posix())
+    return told_apart(names)
 
 
 def _kind(source: "Path | nn.Module") -> FileKind:

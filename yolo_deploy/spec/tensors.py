@@ -1,5 +1,6 @@
 """The names, types and shapes of the graph's tensors."""
 
+import re
 from typing import NamedTuple
 
 import numpy as np
@@ -53,3 +54,8 @@ def output_types(metadata: Metadata) -> dict[str, TensorType]:
         TensorType("float32", (metadata.spec.output_width,)),
     ]
     return dict(zip(OUTPUTS, types, strict=True))
+
+
+def without_wrappers(path: str) -> str:
+    """A submodule's path as the user's network has it, for a layer's name."""
+    return re.sub(r"^(module(\.|$))+", "", path)

@@ -13,7 +13,7 @@ from pathlib import Path
 import numpy as np
 
 from yolo_deploy.files import scratch_folder
-from yolo_deploy.identification.search import OnStep
+from yolo_deploy.identification.search import OnSearchStep
 from yolo_deploy.identification.search_space import changed, describe_change
 from yolo_deploy.identification.watching.decoding import (
     answers_to,
@@ -46,7 +46,7 @@ def watch(
     photos: Sequence[Path],
     names: Sequence[str] | None = None,
     given: Spec | None = None,
-    on_step: OnStep = lambda step: None,
+    on_step: OnSearchStep = lambda step: None,
 ) -> Proof:
     """Find the function's dialect and thresholds, and prove them. Or prove a `given` spec.
 
