@@ -85,7 +85,8 @@ def python() -> Iterator[str]:
     yield NOTICE
     yield (
         "Everything here is reached from `import yolo_deploy`. A keyword has the name of the "
-        "[command's flag](commands.md), with `_` in place of `-`. An unknown keyword is a "
+        "[command's flag](commands.md), with `_` in place of `-`, except that `--model-arg` is "
+        "`model_args`. So the flags' page describes the `**options`. An unknown keyword is a "
         "`TypeError`, and a bad value is an `InputError`. `yolo_deploy.BUNDLED` is the path of "
         "[the bundled model](bundled-model.md)."
     )

@@ -9,7 +9,7 @@ _on_command_line = False
 
 
 class YoloDeployError(Exception):
-    """The base of both kinds. Its message names the cause and the way out."""
+    """The base of `InputError` and `RuntimeFailure`. Its message names the cause and a fix."""
 
     def __reduce__(self) -> tuple[object, ...]:
         # A copy skips `__init__`, whose arguments in a subclass need not be the message.

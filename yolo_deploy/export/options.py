@@ -23,6 +23,7 @@ if TYPE_CHECKING:
 
 LARGEST_BATCH = 1024  # the check runs a batch of that size, which must fit in memory
 DEFAULT_MAX_LOSS = 0.01
+KEPT = "[default: the source's, or {}]"
 
 DetectOption = Annotated[
     Detect | None,
@@ -70,13 +71,13 @@ class BuildOptions(CheckOptions):
 
     conf: Annotated[
         float | None,
-        Flag(f"The conf threshold for a call that gives none. [default: {DEFAULT_CONF}]"),
+        Flag(f"The conf threshold for a call that gives none. {KEPT.format(DEFAULT_CONF)}"),
     ] = None
     max_batch: Annotated[
-        int | None, Flag(f"The largest batch. [default: {DEFAULT_MAX_BATCH}]", least=1)
+        int | None, Flag(f"The largest batch. {KEPT.format(DEFAULT_MAX_BATCH)}", least=1)
     ] = None
     max_det: Annotated[
-        int | None, Flag(f"The most boxes in an image. [default: {DEFAULT_MAX_DET}]", least=1)
+        int | None, Flag(f"The most boxes in an image. {KEPT.format(DEFAULT_MAX_DET)}", least=1)
     ] = None
     fixed_thresholds: Annotated[
         tuple[float, float] | None,
