@@ -225,15 +225,16 @@ def multipart(numbers):
 @pytest.mark.parametrize("end", [b"", b"--next--\r\n"])
 def test_a_recording_in_multipart_mjpeg_ends_in_an_error(camera, sizes, end):
     camera.files["/clip"], camera.sizes = multipart(range(40)) + end, sizes
-    with pytest.raises(InputError, match="is a recording that is sent without its length"):
+    with pytest.raises(InputError, match="is a recording that looks like a camera"):
         list(itertools.islice(frames(f"http://{camera.address}/clip", timeout=30), 200))
     assert camera.requests.count("/clip") == 2
 
 
-def test_a_camera_with_a_still_picture_is_no_recording(camera):
-    camera.files["/clip"], camera.sizes = multipart([7] * 10), False
+@pytest.mark.parametrize("pictures", [[7] * 10, [1] + [7] * 9])
+def test_a_camera_with_still_pictures_is_no_recording(camera, pictures):
+    camera.files["/clip"], camera.sizes = multipart(pictures), False
     with frames(f"http://{camera.address}/clip", timeout=30) as source:
-        assert number_in(next(frame for frame in source if frame.number >= 30)) == 7
+        assert number_in(next(frame for frame in source if frame.number >= 30)) in pictures
 
 
 def test_a_source_closes_while_its_server_has_not_answered(monkeypatch):

@@ -40,5 +40,5 @@ def command(
     if options.detect:
         show_prose(describe_findings(metadata))
     show_prose(f"Wrote {output} ({metadata.precision}, {output.stat().st_size / 1e6:.1f} MB).")
-    show_prose(describe_checks(metadata, generated_images=not options.has_photos))
+    show_prose(describe_checks(metadata, expected_now=bool(options.detect or options.expect)))
     show_prose(describe_next(output, metadata))

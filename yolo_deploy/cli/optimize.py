@@ -40,8 +40,7 @@ def command(
     (best,) = (candidate for candidate in result.candidates if candidate.chosen)
     where = f"{best.runtime} on {best.device} in {best.precision}"
     show_prose(f"\nWrote {output}, which `load` runs in {where}.")
-    has_photos = options.has_photos or options.data is not None
-    show_prose(describe_checks(result.metadata, generated_images=not has_photos))
+    show_prose(describe_checks(result.metadata, expected_now=bool(options.expect)))
     show_prose(describe_next(flags.required_output(output), result.metadata))
 
 

@@ -9,14 +9,20 @@ from yolo_deploy.spec.metadata import Expected, Metadata, Parity
 from yolo_deploy.spec.spec import TRAINED_DIALECT
 
 
-def describe_checks(metadata: Metadata, *, generated_images: bool = False) -> str:
-    """Two lists, `Checked` and `Not checked`, and a third with anything else to know."""
+def describe_checks(metadata: Metadata, *, expected_now: bool = True) -> str:
+    """Two lists, `Checked` and `Not checked`, and a third with anything else to know.
+
+    Without `expected_now`, the comparison with the user's own code is from an earlier command.
+    """
     parity, expected = metadata.parity, metadata.expected
-    checked = [*(_parity_facts(parity) if parity else ())]
-    checked += _expected_facts(expected) if expected else ()
+    checked = [*_parity_facts(parity)] if parity else []
+    if expected and expected_now:
+        checked += _expected_facts(expected)
+    elif expected:
+        checked.append(f"An earlier command checked the dialect against {expected.file}.")
     sections = {
         "Checked": checked,
-        "Not checked": [*_gaps(metadata, generated_images)],
+        "Not checked": [*_gaps(metadata)],
         "Be aware": [*_cautions(metadata)],
     }
     return "\n".join(f"{title}:\n{_bullets(lines)}" for title, lines in sections.items() if lines)
@@ -61,7 +67,8 @@ def _parity_facts(parity: Parity) -> Iterator[str]:
 
 
 def _batches(parity: Parity) -> str:
-    if 0 < len(parity.batch_sizes) < (largest := parity.largest_batch or 0):
+    largest = parity.largest_batch or 0
+    if 0 < len(parity.batch_sizes) < largest:
         return f", with {len(parity.batch_sizes)} batch sizes from 1 to {largest}"
     return f", with batches of 1 to {largest}" if largest > 1 else ""
 
@@ -73,7 +80,7 @@ def _errors(record: Parity | Expected) -> str:
 def _agreement(parity: Parity) -> str:
     theirs, ours = parity.reference_detections, parity.own_detections
     if ours and parity.agreement == 1:
-        return f"All {ours} of its detections over conf {parity.conf:g} match the source's."
+        return f"Its network and the source find the same {ours} objects over conf {parity.conf:g}."
     found = _share(parity.matched_detections, theirs)
     text = f"Over conf {parity.conf:g}, the file finds {found} of the source's detections"
     if ours:
@@ -113,10 +120,10 @@ def _expected_facts(expected: Expected) -> Iterator[str]:
 # What was not checked
 
 
-def _gaps(metadata: Metadata, generated_images: bool) -> Iterator[str]:
+def _gaps(metadata: Metadata) -> Iterator[str]:
     parity, dialect = metadata.parity, metadata.spec.dialect
     if parity:
-        if generated_images:
+        if parity.generated_images:
             yield "Real photos, since the images were generated. Give yours with --images."
         elif not parity.reference_detections:
             yield "The final detections, since the source finds none in these images."
@@ -129,6 +136,8 @@ def _gaps(metadata: Metadata, generated_images: bool) -> Iterator[str]:
             yield "A GPU, since the file has passed only on the CPU."
     elif metadata.engine:
         yield "The engine itself, since no GPU could run it. Its graph has passed on the CPU."
+    else:
+        yield "Whether the file matches its source. Give that source to `verify` with --against."
     if metadata.expected:
         yield from _expected_gaps(metadata.expected)
     elif dialect.name != TRAINED_DIALECT:  # `train` stores the dialect that it trained with
@@ -176,15 +185,21 @@ def _cautions(metadata: Metadata) -> Iterator[str]:
             f"The file takes whole grey levels, which are up to {expected.pixel_error:g} from your "
             "function's pixels. The figures for the photos include that."
         )
+    conf, _ = metadata.fixed_thresholds or (metadata.conf, None)
     if expected.planted_outputs:
-        yield from _other_defaults(metadata, expected)
+        yield from _other_defaults(metadata, conf, expected)
+    elif conf > expected.conf:
+        yield (
+            f"Your detections go down to conf {expected.conf:.3g}, and the file's threshold is "
+            f"{conf:g}, so by default it gives fewer boxes."
+        )
 
 
-def _other_defaults(metadata: Metadata, proof: Expected) -> Iterator[str]:
+def _other_defaults(metadata: Metadata, conf: float, proof: Expected) -> Iterator[str]:
     """A sentence for each default of the file that is not that of the user's detect function."""
-    conf = metadata.fixed_thresholds[0] if metadata.fixed_thresholds else metadata.conf
     pairs = {
         "conf threshold": (conf, proof.conf),
+        "IoU threshold": (metadata.own_spec.dialect.iou, metadata.spec.dialect.iou),
         "limit on the number of boxes": (metadata.max_det, proof.max_det or metadata.max_det),
     }
     for name, (own, theirs) in pairs.items():

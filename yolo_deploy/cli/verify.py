@@ -32,4 +32,4 @@ def command(
         expected = checked.expected or read_metadata(artifact).expected
         checked = msgspec.structs.replace(checked, expected=expected, engine=None)  # it has run
         show_prose(f"{artifact} has passed.")
-        show_prose(describe_checks(checked, generated_images=not options.has_photos))
+        show_prose(describe_checks(checked, expected_now=bool(options.detect or options.expect)))

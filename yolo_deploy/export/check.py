@@ -45,6 +45,7 @@ class Checker:
             raise one_image_error(fault)
         self.baseline, self.tolerance = baseline, options.tolerance
         self.expected: Expected | None = metadata.expected
+        self._has_no_photos = options.images is None and options.expect is None
         self._expect_photos: list[Path] = []  # artifacts are compared on these too
         if options.expect:
             file = read_expected(options.expect, metadata.max_det)
@@ -112,7 +113,8 @@ class Checker:
         if self.baseline.planted and FileKind.of(path) is FileKind.ONNX:
             _check_planted(path, metadata, self.baseline.planted)
         resize = _graph_resize(path, runner.spec) if metadata.source_size else None
-        return check_parity(runner, self.baseline, images, self.tolerance, resize, batch_sizes)
+        parity = check_parity(runner, self.baseline, images, self.tolerance, resize, batch_sizes)
+        return structs.replace(parity, generated_images=self._has_no_photos)
 
     def _further_photos(self, images: Sequence[ImageLike], metadata: Metadata) -> list[ImageLike]:
         """The photos of `expect` that are not among the images and did not calibrate INT8."""

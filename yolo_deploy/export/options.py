@@ -59,11 +59,6 @@ class CheckOptions(Options):
                 f"{option('tolerance')} must be a positive number, not {self.tolerance}"
             )
 
-    @property
-    def has_photos(self) -> bool:
-        """Whether the check runs on the user's own photos, and not only on generated images."""
-        return self.images is not None or self.expect is not None
-
 
 @dataclass(frozen=True, kw_only=True)
 class BuildOptions(CheckOptions):

@@ -133,7 +133,7 @@ def tune(
         training = read_training_labels(Path(options.data), samples)
         images = [sample.image for sample in training or samples]
 
-    pipeline = Pipeline(source, kind, metadata, replace(export_options, images=images))
+    pipeline = Pipeline(source, kind, metadata, replace(export_options, images=images or None))
     search = Search(options, pipeline.checker, on_step, timer)
     with scratch_folder() as work:
         search.build_all(pipeline, rows, work / output.name)

@@ -54,6 +54,7 @@ class Parity(Struct, frozen=True, kw_only=True):
     conf: float = DEFAULT_CONF  # the threshold of the four counts of detections
     own_detections: int | None = None
     matched_own_detections: int | None = None
+    generated_images: bool = False  # from format 3: whether the check saw none of the user's photos
 
     @property
     def passed_in(self) -> tuple[str, ...]:

@@ -13,6 +13,7 @@ from yolo_deploy.images.urls import scheme_of
 from yolo_deploy.video.read import Decoder
 
 NEVER_RECORDED = {"rtsp", "hls", "dash"}  # these say whether they are live
+FEWEST_CHANGES = 4  # a camera in trouble may send the same few still pictures each time
 
 
 class ReplayGuard:
@@ -42,25 +43,24 @@ class ReplayGuard:
 
     def _by_whole(self, decoder: Decoder) -> Iterator[av.Packet[Any]]:
         """MJPEG has no clock, and a camera may greet each connection with the same picture."""
-        first, moves, checksum = b"", False, 0
+        previous, changes, checksum = b"", -1, 0
         try:
             for packet in decoder.packets():
                 if picture := bytes(packet):
-                    first = first or picture
-                    moves = moves or picture != first
-                    checksum = zlib.crc32(picture, checksum)
+                    changes += picture != previous
+                    previous, checksum = picture, zlib.crc32(picture, checksum)
                 yield packet
-        except (GeneratorExit, av.ExitError):  # closed or silent, which is not its end
-            moves = False
+        except GeneratorExit:  # the source was closed before the connection's end
+            changes = 0
             raise
         finally:  # FFmpeg reports the end of such a recording as an error
-            if moves:
+            if changes >= FEWEST_CHANGES:
                 self._refuse_repeat(checksum)
 
     def _refuse_repeat(self, mark: object) -> None:
         if mark == self._last:
             raise InputError(
-                f"{self.name} is a recording that is sent without its length. It was read as a "
-                "live source, so frames were dropped. Download it, and give the file."
+                f"{self.name} is a recording that looks like a camera. It was read as a live "
+                "source, so frames were dropped. Download it, and give the file."
             )
         self._last = mark
