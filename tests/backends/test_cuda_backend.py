@@ -64,7 +64,7 @@ def test_the_parity_check_sends_photos_through_the_kernel(
     Image.fromarray(large(2)).save(photo := tmp_path / "photo.png")
     fast = edited(swatch_onnx, tmp_path / "fast.onnx", fast_resize=True)
     command = "verify", fast, "--against", swatch_onnx, "--device", "cuda", "--images", photo
-    assert "grey level" not in cli(*command).out
+    assert "Its own resize" not in cli(*command).out
     monkeypatch.setattr(cuda, "resize_on_cpu", lambda: wrong_on_the_photo)
     cli(*command, fails="the network differs")
 

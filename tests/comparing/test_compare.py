@@ -98,7 +98,7 @@ def test_too_little_data_neither_passes_nor_fails(machine, swatch_onnx, tmp_path
     data = write_scenes(tmp_path, 3)
     comparison = yolo_deploy.compare(swatch_onnx, swatch_onnx, data=data)
     assert list(outcomes(comparison).values()) == ["passed", "undecided", "undecided"]
-    assert all("too little data" in gate.reason for gate in comparison.gates[1:])
+    assert all("to tell" in gate.reason for gate in comparison.gates[1:])
     assert (comparison.passed, comparison.verdict) == (True, "undecided")
 
     dark = yolo_deploy.compare(swatch_onnx, swatch_onnx, images=[0 * scene(0)] * 50)

@@ -40,6 +40,8 @@ def command(
     (best,) = (candidate for candidate in result.candidates if candidate.chosen)
     where = f"{best.runtime} on {best.device} in {best.precision}"
     show_prose(f"\nWrote {output}, which `load` runs in {where}.")
+    if best is result.candidates[0]:
+        show_prose("No variant was clearly faster, so this is the same model as a plain export.")
     show_prose(describe_checks(result.metadata, expected_now=bool(options.expect)))
     show_prose(describe_next(flags.required_output(output), result.metadata))
 

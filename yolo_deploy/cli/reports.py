@@ -56,12 +56,15 @@ def _parity_facts(parity: Parity) -> Iterator[str]:
     if parity.passed_earlier:
         yield f"It passed an earlier check in {' and '.join(parity.passed_earlier)}."
     if parity.resize_error is not None:
-        yield f"Its resize is at most {parity.resize_error} grey level from the exact resize."
+        yield f"Its own resize changes a pixel's value by at most {parity.resize_error} in 255."
     yield (
         f"On {counted(parity.images, 'image')}, its network differs from {parity.against} by at "
         f"most {_errors(parity)}."
     )
-    yield f"Its decode and NMS match a plain Python version on {parity.nms_detections} detections."
+    yield (
+        f"Its decode and NMS match a plain Python version on {parity.nms_detections} detections, "
+        "very weak ones included."
+    )
     if parity.reference_detections:
         yield _agreement(parity)
 
@@ -74,13 +77,13 @@ def _batches(parity: Parity) -> str:
 
 
 def _errors(record: Parity | Expected) -> str:
-    return f"{record.score_error:.1e} in scores and {record.box_error:.1e} in boxes"
+    return f"{record.score_error:.1e} in scores, and {record.box_error:.1e} of the image in boxes"
 
 
 def _agreement(parity: Parity) -> str:
     theirs, ours = parity.reference_detections, parity.own_detections
     if ours and parity.agreement == 1:
-        return f"Its network and the source find the same {ours} objects over conf {parity.conf:g}."
+        return f"Both networks find the same {ours} objects over conf {parity.conf:g}."
     found = _share(parity.matched_detections, theirs)
     text = f"Over conf {parity.conf:g}, the file finds {found} of the source's detections"
     if ours:
@@ -95,10 +98,10 @@ def _share(part: int, whole: int) -> str:
 
 def _expected_facts(expected: Expected) -> Iterator[str]:
     """How the dialect was compared with the user's detect function, or with its detections."""
-    network = "the FP32 network"
+    network = "your own FP32 network, and not the file's"
     if expected.network and not expected.planted_outputs:
         network = f"the network of {expected.network}"
-    start = f"The dialect was checked against {expected.file} with {network}."
+    start = f"The dialect was checked against {expected.file}, using {network}."
     photos = counted(expected.images, "photo")
     if expected.boxes or expected.near_ties:
         yield (
@@ -112,7 +115,7 @@ def _expected_facts(expected: Expected) -> Iterator[str]:
         )
     if expected.planted_outputs:
         yield (
-            f"On {expected.planted_outputs} made-up outputs of the network, which test each rule, "
+            f"On {expected.planted_outputs} planted (made-up) outputs, which test each rule, "
             f"{expected.planted_boxes} detections match your function's."
         )
 
@@ -173,6 +176,10 @@ def _cautions(metadata: Metadata) -> Iterator[str]:
         if parity.faint_misses:
             share = f"{parity.faint_misses:.1%} of all boxes"
             yield f"{share} differ, and were not counted since they score under 0.001."
+    if metadata.precision == "int8":
+        yield "INT8 can lower the mAP. `compare --data` measures that on labelled images."
+        if not metadata.engine:
+            yield "An INT8 .onnx file is for a CPU. For a GPU, build an engine from the FP32 file."
     if not (expected := metadata.expected):
         return
     if expected.near_ties:

@@ -92,7 +92,7 @@ def _loss(change: Interval, limit: float, images: int) -> Gate:
         f"the limit is -{limit:g}."
     )
     if outcome == "undecided":
-        reason += f" These {images} images are too little data to tell"
+        reason += f" It would take more than these {images} images to tell"
         reason += " by how much, but the new model is less accurate." if change.high < 0 else "."
     return Gate("max_loss", limit, loss, outcome, reason)
 
@@ -105,11 +105,11 @@ def _agreement(share: Interval | None, limit: float) -> Gate:
         return Gate("min_agreement", limit, None, "undecided", reason)
     outcome = _at_most(share.map(lambda each: -each), -limit)
     reason = (
-        f"{share.value:.1%} of the boxes agree ({share.low:.1%} to {share.high:.1%}), and "
-        f"the limit is {100 * limit:g}%."
+        f"{share.value:.1%} of the boxes agree (95% interval: {share.low:.1%} to "
+        f"{share.high:.1%}), and the limit is {100 * limit:g}%."
     )
     if outcome == "undecided":
-        reason += " These photos are too little data to tell."
+        reason += " It would take more photos to tell."
     elif outcome == "failed":
         reason += (
             f" If the new model is meant to find other boxes, lower {option('min_agreement')}."

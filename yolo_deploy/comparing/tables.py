@@ -35,7 +35,7 @@ def headline(comparison: ModelComparison) -> str:
     return {
         "passed": f"Passed: the new model keeps the limits on {gates}.",
         "failed": f"Failed: the new model breaks the limit on {gates}.",
-        "undecided": f"No gate failed, but the data is too little to judge {gates}.",
+        "undecided": f"No gate failed, but there is too little data to judge {gates}.",
     }[comparison.verdict]
 
 
@@ -65,15 +65,13 @@ def boxes(comparison: ModelComparison) -> str:
         axis=0
     ).astype(int)
     text = (
-        f"In {photos}, {share.value:.1%} of the boxes agree ({share.low:.1%} to {share.high:.1%}). "
+        f"In {photos}, {share.value:.1%} of the boxes agree. "
         f"The new model finds {old_shared} of the old one's {old} over conf "
         f"{agreement.old_conf:g}, and the old model finds {new_shared} of the new one's {new} over "
         f"conf {agreement.new_conf:g}."
     )
     if balanced := min(old_narrowly, new_narrowly):
-        text += (
-            f" {balanced} more of each count as agreeing, since they only just cross a threshold."
-        )
+        text += f" On each side, {balanced} more lie right at the threshold, and count as matches."
     return text
 
 

@@ -39,6 +39,9 @@ def choose_builder(asked: Builder | None, architecture: str | None = None) -> Li
         return trt
     failures = []
     for name in [asked] if asked else BUILDERS:
+        if name == "tensorrt" and not asked and not driver.gpu_present():
+            failures.append(f"  {name}: it needs a GPU, and none was found")
+            continue
         try:
             trt = library(name)
             if not trt.rtx:

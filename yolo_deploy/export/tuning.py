@@ -455,8 +455,8 @@ def choose(times: Mapping[Candidate, Rounds], bias: float = latency.QUIET_BIAS) 
         rival = winner if fastest is leader else unbeaten_by(fastest)[0]
         lead = ratio_of(times[rival], times[fastest], bias, SURE)
         fastest.passed_over = (
-            f"its lead over {rival} is less than the {lead.value / lead.low - 1:.0%} "
-            "that timing noise could explain"
+            f"its lead over {rival} may be only timing noise, which was up to "
+            f"{lead.value / lead.low - 1:.0%}"
         )
     return winner
 

@@ -137,6 +137,7 @@ def read_image(image: ImageLike, max_pixels: int | None = None) -> HostImage:
     raise InputError(
         "an image is a path, encoded bytes, a file object, a PIL image, or a uint8 array or "
         f"tensor, not {type(image).__name__}"
+        + (". `predict_batch` takes several" if isinstance(image, list | tuple) else "")
     )
 
 

@@ -200,7 +200,8 @@ def _open_recognised(
         keys = listed(list(filter(saved.allows, saved.tensors)), 3)
         message = (
             f"the keys of {saved.path} ({keys}) are of no known architecture. Name its network "
-            f"with {option('model', 'FILE.py:NAME')} and its conventions with {option('dialect')}."
+            f"with {option('model', 'FILE.py:NAME')} and its conventions with {option('dialect')}. "
+            f"Or export from your own detect function, with {option('detect')}."
         )
         parametrized = any("parametrizations." in key for key in saved.tensors)
         raise InputError(f"{message} {PARAMETRIZED}" if parametrized else message)

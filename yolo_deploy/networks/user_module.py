@@ -9,6 +9,7 @@ import os
 import re
 import sys
 import sysconfig
+import textwrap
 import threading
 import traceback
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
@@ -39,6 +40,7 @@ NO_GPU = re.compile(
     r"Cannot initialize CUDA|Cannot access accelerator|torch\.cuda\.\w+ not available|"
     r"from the 'CUDA' backend|not linked with support for cuda|CUDA driver version is insufficient"
 )
+LONGEST_ERROR = 600  # characters
 MIXED_DEVICES = re.compile(r"same device.*cuda|type \((torch\.cuda\.|CUDA).* the same", re.DOTALL)
 STAY_ON_DEVICE = (
     "The network is checked and traced on the CPU, so `forward` must stay on its input's device: "
@@ -141,7 +143,8 @@ def gpu_advice(error: BaseException) -> str | None:
 
 
 def _with_line(error: BaseException) -> str:
-    text = f"{type(error).__name__}: {str(error).strip()}"
+    # A wrong state dict lists every key, which would bury the line.
+    text = f"{type(error).__name__}: {textwrap.shorten(str(error), LONGEST_ERROR)}"
     packages, own_package = Path(torch.__file__).parents[1], Path(__file__).parents[1]
     libraries = (f"{packages}{os.sep}", f"{own_package}{os.sep}", sysconfig.get_path("stdlib"))
     for call in reversed(traceback.extract_tb(error.__traceback__)):
