@@ -20,7 +20,8 @@ def test_the_readmes_commands_and_python(cli, standin, photos, tmp_path, monkeyp
     shutil.copytree(".", "photos")
     Path("classes.txt").write_text("0\n1\n2\n3")
     Path("detect.py").write_text("from tests.plain_detect import detect")
-    commands = re.findall(r"^yolo-deploy (.*)", readme, re.M)
+    shell = "".join(re.findall(r"```sh\n(.*?)```", readme, re.S))
+    commands = re.findall(r"^yolo-deploy (.*)", shell, re.M)
     assert len(commands) >= 3
     for command in commands:
         cli(*shlex.split(command, comments=True))
