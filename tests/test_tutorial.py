@@ -28,7 +28,9 @@ def steps():
 
 
 def without_figures(line):
-    return re.sub(r"\b[0-9a-f]{64}\b|\d+\.\d+(e-\d+)?|\d{2,}", "0", " ".join(line.split()))
+    """Of all numbers, only small counts are the same on every machine."""
+    figure = r"\b[0-9a-f]{64}\b|\d+\.\d+(e[-+]\d+)?|\d{2,}|\d(?= s\b)"
+    return re.sub(figure, "0", " ".join(line.split()))
 
 
 def test_the_tutorial_prints_what_it_shows(tmp_path, monkeypatch, capsys):

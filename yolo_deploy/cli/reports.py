@@ -83,7 +83,7 @@ def _errors(record: Parity | Expected) -> str:
 def _agreement(parity: Parity) -> str:
     theirs, ours = parity.reference_detections, parity.own_detections
     if ours and parity.agreement == 1:
-        return f"Both networks find the same {ours} objects over conf {parity.conf:g}."
+        return f"Both networks find the same {counted(ours, 'object')} over conf {parity.conf:g}."
     found = _share(parity.matched_detections, theirs)
     text = f"Over conf {parity.conf:g}, the file finds {found} of the source's detections"
     if ours:
@@ -138,7 +138,8 @@ def _gaps(metadata: Metadata) -> Iterator[str]:
         if not (is_for_cpu or any(where.endswith("cuda") for where in parity.passed_in)):
             yield "A GPU, since the file has passed only on the CPU."
     elif metadata.engine:
-        yield "The engine itself, since no GPU could run it. Its graph has passed on the CPU."
+        graph = " Its graph has passed on the CPU." if metadata.format_version > 1 else ""
+        yield f"The engine itself, since no GPU could run it.{graph}"
     else:
         yield "Whether the file matches its source. Give that source to `verify` with --against."
     if metadata.expected:
