@@ -86,7 +86,7 @@ def test_optimize_tries_it_on_the_photos_at_their_own_size(swatch_onnx, tmp_path
     assert shapes == {PHOTOS[0].shape}
     assert (last.passes[-1], last.chosen, last.agreement) == ("fast-resize", chosen, 1)
     assert last.speedup == pytest.approx(1 / share)
-    assert ("less than the 3%" in (last.passed_over or "")) is not chosen
+    assert ("noise, which was up to 3%" in (last.passed_over or "")) is not chosen
     assert grey_levels_from_pillow(path) == int(chosen)
     assert read_metadata(path).parity.resize_error == (1 if chosen else None)
 
