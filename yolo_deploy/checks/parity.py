@@ -116,7 +116,7 @@ def _run_check(
     boxes_compared = check.settle_what_counts()
     faint_misses = check.faint_misses / (check.clear.count + check.faint.count)
     _hold_to_other_runtime(faint_misses, check)
-    own_conf = metadata.fixed_thresholds[0] if metadata.fixed_thresholds else metadata.conf
+    own_conf, _ = metadata.default_thresholds
     low_conf, high_conf = sorted([own_conf, DEFAULT_CONF])
     agreed = agreement(theirs, ours, judging_threshold(theirs, low_conf))
     if not limits:

@@ -32,9 +32,7 @@ def command(
     conf: Annotated[
         float | None, Option(help=f"The threshold for the mAP. [default: {LOW_CONF}]")
     ] = None,
-    iou: Annotated[
-        float | None, Option(help="The IoU threshold of NMS. [default: the dialect's]")
-    ] = None,
+    iou: flags.Iou = None,
     min_map: Annotated[
         float | None, Option(help="Fail below this 11-point mAP, from 0 to 1.")
     ] = None,

@@ -33,6 +33,10 @@ RunPrecision = Annotated[
         "[default: as tuned, or the model's own]"
     ),
 ]
+Iou = Annotated[
+    float | None,
+    Option(help="Drop a box that overlaps a better one by more than this. [default: the model's]"),
+]
 Threads = Annotated[int | None, Option(min=1, help="CPU threads for inference.")]
 Images = Annotated[
     Path | None, Option(help="An image, a folder or a glob. [default: generated images]")

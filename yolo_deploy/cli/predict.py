@@ -50,11 +50,10 @@ def command(
         ),
     ],
     conf: Annotated[
-        float | None, Option(help="A box needs a higher score. [default: the model's]")
+        float | None,
+        Option(help="Drop a box that scores no more than this. [default: the model's]"),
     ] = None,
-    iou: Annotated[
-        float | None, Option(help="NMS drops a box that overlaps more. [default: the dialect's]")
-    ] = None,
+    iou: flags.Iou = None,
     classes: Annotated[
         list[str] | None, Option(metavar="NAME,...", help="Keep only these classes: names or ids.")
     ] = None,

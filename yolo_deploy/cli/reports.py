@@ -193,9 +193,9 @@ def _cautions(metadata: Metadata) -> Iterator[str]:
             f"The file takes whole grey levels, which are up to {expected.pixel_error:g} from your "
             "function's pixels. The figures for the photos include that."
         )
-    conf, _ = metadata.fixed_thresholds or (metadata.conf, None)
+    conf, _ = metadata.default_thresholds
     if expected.planted_outputs:
-        yield from _other_defaults(metadata, conf, expected)
+        yield from _other_defaults(metadata, expected)
     elif conf > expected.conf:
         yield (
             f"Your detections go down to conf {expected.conf:.3g}, and the file's threshold is "
@@ -203,11 +203,12 @@ def _cautions(metadata: Metadata) -> Iterator[str]:
         )
 
 
-def _other_defaults(metadata: Metadata, conf: float, proof: Expected) -> Iterator[str]:
+def _other_defaults(metadata: Metadata, proof: Expected) -> Iterator[str]:
     """A sentence for each default of the file that is not that of the user's detect function."""
+    conf, iou = metadata.default_thresholds
     pairs = {
         "conf threshold": (conf, proof.conf),
-        "IoU threshold": (metadata.own_spec.dialect.iou, metadata.spec.dialect.iou),
+        "IoU threshold": (iou, metadata.spec.dialect.iou),
         "limit on the number of boxes": (metadata.max_det, proof.max_det or metadata.max_det),
     }
     for name, (own, theirs) in pairs.items():

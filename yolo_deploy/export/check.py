@@ -152,7 +152,7 @@ def _check_planted(path: Path, metadata: Metadata, planted: Sequence[Floats]) ->
     """Hold the file's own decode and NMS nodes to the reference, on outputs that no image gives."""
     from yolo_deploy.passes.onnx_file import read_part, session_of
 
-    thresholds = metadata.fixed_thresholds or (metadata.conf, metadata.spec.dialect.iou)
+    thresholds = metadata.default_thresholds
     feed = {} if metadata.fixed_thresholds else {THRESHOLDS: np.array([thresholds], np.float32)}
     session = session_of(read_part(path, [NETWORK_OUTPUT, *feed], OUTPUTS[:-1]))
     for output in planted:

@@ -490,8 +490,7 @@ class Runner:
         Raises:
             InputError: One is not from 0 to 1, or differs from the model's fixed thresholds.
         """
-        fixed = self.metadata.fixed_thresholds
-        default = fixed or (self.metadata.conf, self.spec.dialect.iou)
+        fixed, default = self.metadata.fixed_thresholds, self.metadata.default_thresholds
         if conf is None and iou is None:
             return default
         chosen = (default[0] if conf is None else conf, default[1] if iou is None else iou)

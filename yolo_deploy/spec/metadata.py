@@ -149,9 +149,14 @@ class Metadata(Versioned, frozen=True, kw_only=True):
         return self.parity.failed_in if self.parity else ()
 
     @property
+    def default_thresholds(self) -> tuple[float, float]:
+        """The `(conf, iou)` of a call that gives neither."""
+        return self.fixed_thresholds or (self.conf, self.spec.dialect.iou)
+
+    @property
     def own_spec(self) -> Spec:
         """The spec with the IoU threshold that the file really uses by default."""
-        iou = self.fixed_thresholds[1] if self.fixed_thresholds else self.spec.dialect.iou
+        _, iou = self.default_thresholds
         return structs.replace(self.spec, dialect=structs.replace(self.spec.dialect, iou=iou))
 
     @property
