@@ -82,13 +82,21 @@ def client(model, tmp_path_factory):
 
 
 def connect(server):
+    """Triton says that it is ready on its first port while it is still opening the other two."""
     for _ in range(240):
         assert server.poll() is None, "Triton stopped"
         with suppress(InferenceServerException):
-            if (client := grpc.InferenceServerClient("127.0.0.1:8001")).is_server_ready():
+            client = grpc.InferenceServerClient("127.0.0.1:8001")
+            if len(listening()) >= 3 and client.is_server_ready():
                 return client
         time.sleep(0.5)
     pytest.fail("Triton did not start")
+
+
+def listening():
+    sockets = subprocess.check_output(["ss", "--tcp", "--listening", "-nH"], text=True)
+    addresses = {line.split()[3] for line in sockets.splitlines()}
+    return {address.replace("[::ffff:127.0.0.1]", "127.0.0.1") for address in addresses}
 
 
 def ask(client, files, thresholds=None, name="yolo"):
@@ -115,10 +123,7 @@ def assert_answer(answer, row, found):
 
 @pytest.mark.usefixtures("client")
 def test_the_printed_command_listens_on_loopback_alone():
-    sockets = subprocess.check_output(["ss", "--tcp", "--listening", "-nH"], text=True)
-    listening = {line.split()[3] for line in sockets.splitlines()}
-    as_ipv4 = {address.replace("[::ffff:127.0.0.1]", "127.0.0.1") for address in listening}
-    assert as_ipv4 == {"127.0.0.1:8000", "127.0.0.1:8001", "127.0.0.1:8002"}
+    assert listening() == {"127.0.0.1:8000", "127.0.0.1:8001", "127.0.0.1:8002"}
 
 
 def test_answers_equal_the_runners_and_requests_are_batched(client, model, images):
