@@ -2,7 +2,7 @@
 
 python -m benchmarks.service rate MODEL.onnx [TUNED.onnx...]   against a plain handler
 python -m benchmarks.service soak MODEL.onnx OTHER.onnx [COUNT]  with bad requests and reloads
-python -m benchmarks.service overload MODEL.onnx                 at ten times its rate
+python -m benchmarks.service overload MODEL.onnx [kept|new]      at ten times its rate
 """
 
 import asyncio
@@ -14,12 +14,13 @@ import signal
 import sys
 import tempfile
 import time
-from collections import Counter
+from collections import Counter, defaultdict
 from contextlib import ExitStack
 from pathlib import Path
 
 import numpy as np
 import psutil
+import uvloop
 
 import yolo_deploy
 from benchmarks.common import photos
@@ -27,7 +28,7 @@ from benchmarks.http_client import Server, exchange, request, running
 from yolo_deploy.intervals import ratio_of
 from yolo_deploy.spec.artifacts import sha256
 
-CLIENTS, ROUNDS, TURN_SECONDS, RELOADS = 32, 10, 1.0, 20
+CLIENTS, ROUNDS, TURN_SECONDS, OVERLOAD_SECONDS, RELOADS = 32, 10, 1.0, 10, 20
 
 
 def jpegs() -> list[bytes]:
@@ -124,34 +125,47 @@ async def soak(model: str, other: str, count: str = "50000") -> None:
     print(*(line for line in metrics.decode().splitlines() if "reloads_total{" in line))
 
 
-async def overload(model: str, seconds: float = 10) -> None:
-    """Requests arrive on a schedule, whether or not earlier ones have been answered."""
-    requests, idle, waits = [request("/detect", file) for file in jpegs()], [], {}
+async def overload(model: str, connections: str = "kept") -> None:
+    """Requests arrive on a schedule, whether or not earlier ones have been answered.
 
-    async def send(sent: bytes, name: str) -> None:
-        connection, start = idle.pop() if idle else await connect(server), time.perf_counter()
-        status, _ = await exchange(connection, sent)
-        waits.setdefault(f"{name} {status}", []).append(1000 * (time.perf_counter() - start))
-        idle.append(connection)
+    A request takes an idle connection if there is one and `connections` is "kept". With "new" it
+    opens its own, as curl does. So does every health check.
+    """
+    requests, idle, waits = [request("/detect", file) for file in jpegs()], [], defaultdict(list)
+
+    async def send(sent: bytes, path: str, keeps: bool) -> None:
+        start = time.perf_counter()
+        connection = idle.pop() if keeps and idle else await connect(server)
+        try:
+            status, _ = await exchange(connection, sent)
+        except ConnectionResetError:
+            status, keeps = "reset", False
+        waits[f"{path} {status}"].append(1000 * (time.perf_counter() - start))
+        if keeps:
+            idle.append(connection)
+        else:
+            connection[1].close()
 
     with serving(model) as server:
         capacity = max([await requests_a_second(server, requests) for _ in range(3)])
+        count, keeps = round(10 * capacity * OVERLOAD_SECONDS), connections == "kept"
         memory, start = [megabytes(server)], time.perf_counter()
         async with asyncio.TaskGroup() as tasks:
-            for number in range(count := round(10 * capacity * seconds)):
-                await asyncio.sleep(max(start + number / count * seconds - time.perf_counter(), 0))
-                tasks.create_task(send(requests[number % len(requests)], "/detect"))
+            for number in range(count):
+                due = start + number / count * OVERLOAD_SECONDS
+                if due > time.perf_counter():
+                    await asyncio.sleep(due - time.perf_counter())
+                tasks.create_task(send(requests[number % len(requests)], "/detect", keeps))
                 if number % 100 == 0:
-                    tasks.create_task(send(request("/health"), "/health"))
+                    tasks.create_task(send(request("/health"), "/health", keeps=False))
                     memory.append(megabytes(server))
         offered = count / (time.perf_counter() - start)
     print(f"It serves {capacity:.0f} a second, and was offered {offered:.0f}.")
     print(f"Memory: {memory[0]:.0f} MB before, and {max(memory):.0f} at most.")
-    for name, own in waits.items():
-        print(
-            f"{name}: {len(own)}, p50 {np.median(own):.0f} ms, p99 {np.percentile(own, 99):.0f} ms"
-        )
+    for name, own in sorted(waits.items()):
+        median, p99, most = np.percentile(own, [50, 99, 100])
+        print(f"{name}: {len(own)}, p50 {median:.0f} ms, p99 {p99:.0f} ms, at most {most:.0f} ms")
 
 
 if __name__ == "__main__":
-    asyncio.run({"rate": rate, "soak": soak, "overload": overload}[sys.argv[1]](*sys.argv[2:]))
+    uvloop.run({"rate": rate, "soak": soak, "overload": overload}[sys.argv[1]](*sys.argv[2:]))

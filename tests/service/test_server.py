@@ -1,9 +1,11 @@
 """The real command, in a process of its own, on loopback."""
 
+import asyncio
 import base64
 import hashlib
 import http.client
 import itertools
+import os
 import shutil
 import signal
 import socket
@@ -12,8 +14,10 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 
 import httpx
+import psutil
 import pytest
 import uvicorn
+import uvloop
 
 from benchmarks.http_client import request, running
 from tests.browser import fits_its_window
@@ -82,10 +86,45 @@ def test_idle_and_slow_clients_keep_nobody_out_and_sigterm_waits_for_them():
         server.process.terminate()
         connections[-1].settimeout(PATIENCE)
         assert connections[-1].recv(1) == b""  # so the shutdown has begun
+        with pytest.raises(ConnectionRefusedError):
+            socket.create_connection(address)
         for connection in slow:
             connection.sendall(sent[-10:])
             assert connection.makefile("rb").read().startswith(b"HTTP/1.1 200")
         assert (server.process.wait(PATIENCE), server.process.stderr.read()) == (0, "")
+
+
+@pytest.mark.parametrize(("max_queue", "nicer_by"), [(2, 0), (1, 10)])
+def test_the_event_loop_goes_first_once_the_queue_has_been_full(max_queue, nicer_by):
+    own = os.getpriority(os.PRIO_PROCESS, 0)
+    with start(MODEL, "--max-queue", max_queue) as server, client_of(server) as client:
+        threads = {thread.id for thread in psutil.Process(server.process.pid).threads()}
+        assert client.post("/detect", content=png(0)).status_code == 200
+        niceness = {thread: os.getpriority(os.PRIO_PROCESS, thread) for thread in threads}
+    assert niceness.pop(server.process.pid) == own
+    assert set(niceness.values()) == {min(own + nicer_by, 19)}
+
+
+def test_waiting_connections_are_accepted_several_in_a_turn():
+    async def turns_to_accept(count):
+        loop, turns, accepted = asyncio.get_running_loop(), 0, []
+
+        class Closing(asyncio.Protocol):
+            def connection_made(self, transport):
+                accepted.append(transport.close())
+
+        with ExitStack() as stack:
+            listener = socket.create_server(("127.0.0.1", 0))
+            for each in serving._with_copies(listener):
+                stack.callback((await loop.create_server(Closing, sock=each)).close)
+            for _ in range(count):
+                stack.enter_context(socket.create_connection(listener.getsockname()))
+            while len(accepted) < count:
+                turns += 1
+                await asyncio.sleep(0)
+        return turns
+
+    assert uvloop.run(turns_to_accept(64)) < 16
 
 
 def test_a_connection_that_never_finishes_its_headers_is_closed(monkeypatch):

@@ -1,6 +1,7 @@
 """Refusing requests quickly when the queue is full, and so that the client hears the refusal."""
 
 import asyncio
+from collections.abc import Callable
 from contextlib import suppress
 
 from fastapi import HTTPException
@@ -14,8 +15,8 @@ LINGER_SECONDS = 5
 class Queue:
     """Counts the images that are with the Runner. Only the event loop's thread uses it."""
 
-    def __init__(self, most: int) -> None:
-        self._most, self._depth = most, 0
+    def __init__(self, most: int, when_full: Callable[[], None]) -> None:
+        self._most, self._depth, self._when_full = most, 0, when_full
         self.reason = f"the queue is full, with {most} images"
 
     @property
@@ -31,6 +32,8 @@ class Queue:
     def __enter__(self) -> None:
         self.require_room()
         self._depth += 1
+        if self.is_full:
+            self._when_full()
 
     def __exit__(self, *exception: object) -> None:
         self._depth -= 1

@@ -3,6 +3,7 @@
 import asyncio
 import hmac
 import logging
+from collections.abc import Callable
 from importlib.resources import files
 from typing import Annotated, Any
 
@@ -69,14 +70,12 @@ PROBLEMS: dict[int | str, dict[str, Any]] = {
 }
 
 
-def create_app(model: ServedModel, options: ServeOptions) -> FastAPI:
+def create_app(model: ServedModel, options: ServeOptions, when_full: Callable[[], None]) -> FastAPI:
     """The application for a model that is loaded. FastAPI's own pages would fetch scripts."""
     app = FastAPI(title="yolo-deploy", version=__version__, docs_url=None, redoc_url=None)
-    guarded, queue, registry = (
-        _guarded_by(options.key),
-        Queue(options.max_queue),
-        registry_for(model),
-    )
+    guarded = _guarded_by(options.key)
+    queue = Queue(options.max_queue, when_full)
+    registry = registry_for(model)
     app.add_middleware(Admission, queue=queue)
     app.add_middleware(CountRequests, registry=registry)
     page = files(__package__).joinpath("page.html").read_text(encoding="utf-8")

@@ -21,11 +21,13 @@ from yolo_deploy.service.app import create_app
 from yolo_deploy.service.memory import keep_heaps_small
 from yolo_deploy.service.model import ServedModel
 from yolo_deploy.service.options import ServeOptions
+from yolo_deploy.service.priority import Priority
 
 log = logging.getLogger(__name__)
 
 IDLE_SECONDS = 75  # longer than proxies keep a connection, which they would otherwise find closed
 MOST_FILES = 65536
+ACCEPTS_AT_ONCE = 8
 HTTP2_OFFER = re.compile(rb"\r\nupgrade: *h2c(?=\r\n)", re.IGNORECASE)
 
 
@@ -37,7 +39,7 @@ def serve(path: Path, load: Callable[[Path], Runner], options: ServeOptions) -> 
     with _handling("SIGHUP", lambda: reloads.put(True)), closing(_bind(options)) as listener:
         model = ServedModel(path, load)
         config = uvicorn.Config(
-            create_app(model, options),
+            create_app(model, options, when_full=Priority().put_this_thread_first),
             http=_Protocol,
             ws="none",
             lifespan="off",
@@ -61,7 +63,7 @@ def serve(path: Path, load: Callable[[Path], Runner], options: ServeOptions) -> 
             with _handling("SIGTERM", stop), _handling("SIGINT", stop):
                 listener.listen(config.backlog)
                 log.info("Serving %s at %s with %r", path, _url(listener), model.current.runner)
-                server.run([listener])
+                server.run(_with_copies(listener))
         finally:
             reloads.put(False)
             reloader.join()
@@ -99,6 +101,12 @@ def _bind(options: ServeOptions) -> socket.socket:
     family = socket.AF_INET6 if ":" in options.host else socket.AF_INET
     with InputError.explaining(f"cannot listen on {options.host}, port {options.port}", OSError):
         return socket.create_server((options.host, options.port), family=family)
+
+
+def _with_copies(listener: socket.socket) -> list[socket.socket]:
+    """uvloop accepts one connection from each socket in a turn, and under load a turn is long."""
+    copies = 0 if sys.platform == "win32" else ACCEPTS_AT_ONCE - 1  # Windows has no uvloop
+    return [listener, *(listener.dup() for _ in range(copies))]
 
 
 def _url(listener: socket.socket) -> str:
