@@ -11,7 +11,7 @@ DRIVER := $(shell nvidia-smi --query-gpu=driver_version --format=csv,noheader 2>
 	| sed -n '1s/^\([0-9]*\)\..*/\1/p')
 GPU := $(shell if uname -r | grep -q tegra; then echo jetson; \
 	elif [ 0$(DRIVER) -ge 580 ]; then echo cu13; elif [ 0$(DRIVER) -ge 535 ]; then echo cu12; fi)
-PACKAGES_jetson := "cuda-bindings>=13,<14" "numba-cuda>=0.30.4"
+PACKAGES_jetson := "cuda-bindings>=13,<14" "numba-cuda>=0.30.4" "numpy<2.5"
 PACKAGES_cu13 := "tensorrt-cu13>=10.13"
 # Later releases of PyTorch are for CUDA 13.
 PACKAGES_cu12 := "tensorrt-cu12>=10.3" "torch<2.11"

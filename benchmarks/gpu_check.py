@@ -20,6 +20,12 @@ from yolo_deploy.measure.machine import cpu_name
 from yolo_deploy.runner.doctor import driver_cuda, examine, gpu_names, problems
 
 MOST_FAILURES = 5
+# Other test files import packages that a user need not have.
+TEST_FILES = [
+    "tests/runner/test_runner.py",
+    "tests/backends/test_gpu_frames.py",
+    "tests/measure/test_profile.py",
+]
 
 
 def machine() -> Iterator[str]:
@@ -48,7 +54,7 @@ def tests() -> Iterator[str]:
     with tempfile.TemporaryDirectory() as folder:
         results = Path(folder, "results.xml")
         pytest = [sys.executable, "-m", "pytest", "-q", "-m", "gpu", f"--junitxml={results}"]
-        command = [*pytest, "--continue-on-collection-errors", "tests/runner", "tests/backends"]
+        command = [*pytest, "--continue-on-collection-errors", *TEST_FILES]
         if status := subprocess.run(command).returncode:
             yield f"FAILED: pytest ended with status {status}"
         if results.exists():

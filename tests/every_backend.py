@@ -3,7 +3,6 @@
 import pytest
 
 import yolo_deploy
-from yolo_deploy.backends import open_vino
 from yolo_deploy.backends.table import TABLE
 
 CPU = [
@@ -58,7 +57,7 @@ def open_runner(backend, request, monkeypatch, tmp_path, built_engines):
         graph = exported()
         if backend == "openvino-staged":
             # Without BF16 instructions OpenVINO stays in FP32, which still tests the stages.
-            monkeypatch.setattr(open_vino, "has_bf16", lambda: True)
+            monkeypatch.setattr("yolo_deploy.backends.open_vino.has_bf16", lambda: True)
             return yolo_deploy.load(graph, runtime="openvino", precision="bf16")
         if backend == "onnxruntime-cuda":
             return yolo_deploy.load(graph, runtime="onnxruntime", device="cuda")

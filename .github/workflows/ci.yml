@@ -37,7 +37,8 @@ jobs:
           persist-credentials: false
       - uses: actions/setup-python@v6
         with:
-          python-version: "3.11"
+          # The newest releases of some packages, such as NumPy, no longer install on 3.11.
+          python-version: ${{ matrix.targets == 'test-newest' && '3.13' || '3.11' }}
       - uses: actions/setup-node@v5
         with:
           node-version: "22"

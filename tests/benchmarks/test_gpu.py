@@ -1,11 +1,15 @@
 """The GPU benchmark's logic, on the stand-in device. Its times mean nothing."""
 
+import subprocess
+import sys
+
 import pytest
 
 import yolo_deploy
 from benchmarks import gpu, gpu_check
 from benchmarks.bare_engine import bare_runner
 from tests import swatches
+from tests.helpers import ROOT
 from tests.swatches import assert_scene, scene
 from yolo_deploy.backends.tensor_rt import library
 from yolo_deploy.networks.checkpoint import from_module
@@ -59,6 +63,25 @@ def test_outcomes_are_counted_for_each_backend(tmp_path):
         "Tests, other: 1 skipped",
         "FAILED b, tensorrt: wrong box",
     ]
+
+
+def test_the_check_runs_every_gpu_test(request):
+    files = {item.path for item in request.session.items if item.get_closest_marker("gpu")}
+    assert files <= {ROOT / file for file in gpu_check.TEST_FILES}
+
+
+def test_the_checks_tests_need_no_package_that_is_only_for_development():
+    absent = "openvino cv2 tensorrt_rtx tensorrt_lean hypothesis playwright fastapi supervision"
+    script = f"""if True:
+        import sys, pytest
+        sys.modules.update(dict.fromkeys({absent.split()}))
+        sys.exit(pytest.main())
+    """
+    flags = ["--collect-only", "--quiet", "-m", "gpu", "--disable-plugin-autoload"]
+    command = [sys.executable, "-c", script, *flags, *gpu_check.TEST_FILES]
+    listed = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
+    assert listed.returncode == 0, listed.stdout + listed.stderr
+    assert all(f"{file}::" in listed.stdout for file in gpu_check.TEST_FILES)
 
 
 def test_no_gpu_is_no_pass(monkeypatch, capsys):
