@@ -35,7 +35,7 @@ def serve(backend):
         options = ServeOptions(**settings)
         model = ServedModel(MODEL, lambda path: backend.runner(max_pixels=options.max_pixels))
         stack.callback(model.current.runner.close)
-        return stack.enter_context(TestClient(create_app(model, options, when_full=lambda: None)))
+        return stack.enter_context(TestClient(create_app(model, options)))
 
     with ExitStack() as stack:
         yield start

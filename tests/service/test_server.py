@@ -5,28 +5,29 @@ import base64
 import hashlib
 import http.client
 import itertools
-import os
 import shutil
 import signal
 import socket
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 
 import httpx
-import psutil
 import pytest
 import uvicorn
 import uvloop
 
-from benchmarks.http_client import request, running
+from benchmarks.http_client import Server, request, running
 from tests.browser import fits_its_window
-from tests.runner.blocking_backend import MODEL, PATIENCE
-from tests.service.test_app import png
+from tests.runner.blocking_backend import MODEL, PATIENCE, HeldBackend
+from tests.service.test_app import png, samples
 from tests.swatches import NAMES, assert_scene, lit_cells
 from yolo_deploy import Detections
 from yolo_deploy.service import server as serving
-from yolo_deploy.service.options import KEY_VARIABLE
+from yolo_deploy.service.app import create_app
+from yolo_deploy.service.model import ServedModel
+from yolo_deploy.service.options import KEY_VARIABLE, ServeOptions
 
 pytestmark = pytest.mark.slow
 
@@ -94,17 +95,6 @@ def test_idle_and_slow_clients_keep_nobody_out_and_sigterm_waits_for_them():
         assert (server.process.wait(PATIENCE), server.process.stderr.read()) == (0, "")
 
 
-@pytest.mark.parametrize(("max_queue", "nicer_by"), [(2, 0), (1, 10)])
-def test_the_event_loop_goes_first_once_the_queue_has_been_full(max_queue, nicer_by):
-    own = os.getpriority(os.PRIO_PROCESS, 0)
-    with start(MODEL, "--max-queue", max_queue) as server, client_of(server) as client:
-        threads = {thread.id for thread in psutil.Process(server.process.pid).threads()}
-        assert client.post("/detect", content=png(0)).status_code == 200
-        niceness = {thread: os.getpriority(os.PRIO_PROCESS, thread) for thread in threads}
-    assert niceness.pop(server.process.pid) == own
-    assert set(niceness.values()) == {min(own + nicer_by, 19)}
-
-
 def test_waiting_connections_are_accepted_several_in_a_turn():
     async def turns_to_accept(count):
         loop, turns, accepted = asyncio.get_running_loop(), 0, []
@@ -124,23 +114,71 @@ def test_waiting_connections_are_accepted_several_in_a_turn():
                 await asyncio.sleep(0)
         return turns
 
-    assert uvloop.run(turns_to_accept(64)) < 16
+    assert uvloop.run(turns_to_accept(64)) < 8
+
+
+@contextmanager
+def in_a_thread(app):
+    """Serve an application that the test can reach into, and yield its address."""
+    config = uvicorn.Config(app, http=serving._Protocol, lifespan="off", log_config=None)
+    server, listener = uvicorn.Server(config), socket.create_server(("127.0.0.1", 0))
+    address = listener.getsockname()
+    (thread := threading.Thread(target=server.run, args=[[listener]])).start()
+    try:
+        yield address
+    finally:
+        server.should_exit = True
+        thread.join()
 
 
 def test_a_connection_that_never_finishes_its_headers_is_closed(monkeypatch):
     monkeypatch.setattr(serving, "IDLE_SECONDS", 0.1)
-    config = uvicorn.Config(
-        lambda *_: None, http=serving._Protocol, lifespan="off", log_config=None
-    )
-    server, listener = uvicorn.Server(config), socket.create_server(("127.0.0.1", 0))
-    (thread := threading.Thread(target=server.run, args=[[listener]])).start()
-    try:
-        with socket.create_connection(listener.getsockname(), PATIENCE) as connection:
-            connection.sendall(b"POST /detect HT")
-            assert connection.recv(1) == b""
-    finally:
-        server.should_exit = True
-        thread.join()
+    with (
+        in_a_thread(lambda *_: None) as address,
+        socket.create_connection(address, PATIENCE) as connection,
+    ):
+        connection.sendall(b"POST /detect HT")
+        assert connection.recv(1) == b""
+
+
+@pytest.mark.parametrize(
+    "how", [{"content": png(0)}, {"files": {"image": png(0)}}], ids=["body", "form"]
+)
+def test_an_image_whose_client_has_left_is_not_run(how):
+    def wait_until(*sample, equals):
+        deadline = time.monotonic() + PATIENCE
+        while samples(client).get(sample) != equals:
+            assert time.monotonic() < deadline
+
+    backend = HeldBackend()
+    with (
+        backend.runner() as runner,
+        in_a_thread(create_app(ServedModel(MODEL, lambda _: runner), ServeOptions())) as address,
+        client_of(Server(None, address[1])) as client,
+    ):
+        backend.occupy(runner, png(1))
+        try:
+            sent = client.build_request("POST", "/detect", **how)
+            leaving = http.client.HTTPConnection(*address)
+            leaving.request("POST", "/detect", sent.read(), dict(sent.headers))
+            wait_until("yolo_deploy_queue_depth", equals=1)
+            leaving.close()
+            wait_until("yolo_deploy_requests_total", "/detect", "499", equals=1)
+        finally:
+            backend.go.set()
+        assert samples(client)[("yolo_deploy_queue_depth",)] == 0
+    assert backend.sizes() == []
+
+
+@pytest.mark.parametrize("mode", ["keep-alive", "close"])
+def test_a_client_that_asks_before_it_uploads_is_refused_without_uploading(mode):
+    head = f"Content-Length: 2000\r\nExpect: 100-continue\r\nConnection: {mode}"
+    with (
+        start(MODEL, "--max-bytes", 1000) as server,
+        socket.create_connection(("127.0.0.1", server.port), PATIENCE) as connection,
+    ):
+        connection.sendall(f"POST /detect HTTP/1.1\r\nHost: a\r\n{head}\r\n\r\n".encode())
+        assert connection.recv(99).startswith(b"HTTP/1.1 413")
 
 
 def test_a_client_that_sends_all_before_it_reads_hears_the_refusal():

@@ -3,7 +3,6 @@
 import asyncio
 import hmac
 import logging
-from collections.abc import Callable
 from importlib.resources import files
 from typing import Annotated, Any
 
@@ -16,7 +15,7 @@ from pydantic import BaseModel, Field
 
 from yolo_deploy import __version__
 from yolo_deploy.errors import InputError, RuntimeFailure
-from yolo_deploy.service.admission import RETRY, Admission, Queue
+from yolo_deploy.service.admission import RETRY, Admission, Queue, while_connected
 from yolo_deploy.service.metrics import CountRequests, registry_for
 from yolo_deploy.service.model import ServedModel
 from yolo_deploy.service.options import ServeOptions
@@ -70,13 +69,13 @@ PROBLEMS: dict[int | str, dict[str, Any]] = {
 }
 
 
-def create_app(model: ServedModel, options: ServeOptions, when_full: Callable[[], None]) -> FastAPI:
+def create_app(model: ServedModel, options: ServeOptions) -> FastAPI:
     """The application for a model that is loaded. FastAPI's own pages would fetch scripts."""
     app = FastAPI(title="yolo-deploy", version=__version__, docs_url=None, redoc_url=None)
     guarded = _guarded_by(options.key)
-    queue = Queue(options.max_queue, when_full)
-    registry = registry_for(model)
-    app.add_middleware(Admission, queue=queue)
+    queue = Queue(options.max_queue)
+    registry = registry_for(model, queue)
+    app.add_middleware(Admission, queue=queue, timeout=options.timeout)
     app.add_middleware(CountRequests, registry=registry)
     page = files(__package__).joinpath("page.html").read_text(encoding="utf-8")
 
@@ -94,11 +93,12 @@ def create_app(model: ServedModel, options: ServeOptions, when_full: Callable[[]
             async with (
                 asyncio.timeout(options.timeout),
                 uploaded(request, options.max_bytes) as file,
+                while_connected(request),
+                queue.place(),  # only now, so that a slow upload keeps nobody out
             ):
-                with queue:  # only now, so that a slow upload keeps nobody out
-                    found, digest = await model.detect(
-                        file, settings.conf, settings.iou, settings.classes
-                    )
+                found, digest = await model.detect(
+                    file, settings.conf, settings.iou, settings.classes
+                )
         except TimeoutError:
             raise HTTPException(504, f"the request took over {options.timeout:g} s") from None
         except InputError as error:

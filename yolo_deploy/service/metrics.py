@@ -11,16 +11,17 @@ from prometheus_client.registry import Collector
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from yolo_deploy.runner.stats import BOUNDS
+from yolo_deploy.service.admission import Queue
 from yolo_deploy.service.model import ServedModel
 
 PATHS = {"/detect", "/model", "/metrics", "/health", "/ready", "/"}
 BATCH_BOUNDS = (1, 2, 4, 8, 16, 32, 64)
 
 
-def registry_for(model: ServedModel) -> CollectorRegistry:
+def registry_for(model: ServedModel, queue: Queue) -> CollectorRegistry:
     """A registry with the Runner's stats, and the memory and CPU time of the process."""
     registry = CollectorRegistry()
-    registry.register(_RunnerStats(model))
+    registry.register(_RunnerStats(model, queue))
     ProcessCollector(registry=registry)
     return registry
 
@@ -59,8 +60,8 @@ class CountRequests:
 
 
 class _RunnerStats(Collector):
-    def __init__(self, model: ServedModel) -> None:
-        self._model = model
+    def __init__(self, model: ServedModel, queue: Queue) -> None:
+        self._model, self._queue = model, queue
 
     def collect(self) -> Iterator[Metric]:
         stats = self._model.stats()
@@ -81,7 +82,7 @@ class _RunnerStats(Collector):
             sum(size * count for size, count in sizes.items()),
         )
         yield GaugeMetricFamily(
-            "yolo_deploy_queue_depth", "Images that wait or are being run.", stats.queue_depth
+            "yolo_deploy_queue_depth", "Images that wait or are being run.", self._queue.depth
         )
         yield CounterMetricFamily("yolo_deploy_images", "Images that were run.", stats.images)
         reloads = CounterMetricFamily("yolo_deploy_reloads", "Of the model.", labels=["outcome"])

@@ -21,13 +21,12 @@ from yolo_deploy.service.app import create_app
 from yolo_deploy.service.memory import keep_heaps_small
 from yolo_deploy.service.model import ServedModel
 from yolo_deploy.service.options import ServeOptions
-from yolo_deploy.service.priority import Priority
 
 log = logging.getLogger(__name__)
 
 IDLE_SECONDS = 75  # longer than proxies keep a connection, which they would otherwise find closed
 MOST_FILES = 65536
-ACCEPTS_AT_ONCE = 8
+ACCEPTS_AT_ONCE = 32
 HTTP2_OFFER = re.compile(rb"\r\nupgrade: *h2c(?=\r\n)", re.IGNORECASE)
 
 
@@ -39,7 +38,7 @@ def serve(path: Path, load: Callable[[Path], Runner], options: ServeOptions) -> 
     with _handling("SIGHUP", lambda: reloads.put(True)), closing(_bind(options)) as listener:
         model = ServedModel(path, load)
         config = uvicorn.Config(
-            create_app(model, options, when_full=Priority().put_this_thread_first),
+            create_app(model, options),
             http=_Protocol,
             ws="none",
             lifespan="off",
