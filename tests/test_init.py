@@ -11,7 +11,7 @@ import yolo_deploy
 def test_dir_and_help_show_the_api():
     assert set(yolo_deploy.__all__) <= set(dir(yolo_deploy))
     page = pydoc.render_doc(yolo_deploy, renderer=pydoc.plaintext)
-    for shown in ("load(path", "class Runner", "class Detections", "frames(", "BUNDLED"):
+    for shown in ("load(", "class Runner", "class Detections", "frames(", "BUNDLED"):
         assert shown in page
 
 

@@ -114,7 +114,9 @@ def test_a_bad_file_fails_as_it_does_in_predict(runner, call, name):
     with pytest.raises(InputError) as expected:
         runner.predict(name)
     (error,) = call(runner, iter([name]))
-    assert (type(error), str(error)) == (InputError, str(expected.value))
+    # Python 3.13 has other words for a null character in `stat` than in `open`.
+    message = str(error).replace("stat: embedded null character in path", "embedded null byte")
+    assert (type(error), message) == (InputError, str(expected.value))
 
 
 @CALLS

@@ -243,6 +243,7 @@ def test_a_source_closes_while_its_server_has_not_answered(monkeypatch):
         source = frames(f"http://127.0.0.1:{server.getsockname()[1]}/live")
         reader = threading.Thread(target=list, args=(source,), daemon=True)
         reader.start()
+        server.settimeout(30)
         with server.accept()[0]:
             source.close()
             reader.join(30)
