@@ -143,7 +143,9 @@ def test_weights_inside_a_config_object(load):
     assert_same(load(AttributeDict(run=argparse.Namespace(weights=RAW))), RAW)
 
 
-@pytest.mark.skipif(torch.__version__ < "2.14", reason="PyTorch 2.9 appends only to plain lists")
+@pytest.mark.skipif(
+    not torch.__version__.startswith("2.14."), reason="2.9 and 2.15 append only to plain lists"
+)
 def test_a_subclass_of_list_beside_the_weights(load):
     assert_same(load({"model": RAW, "steps": Schedule([1, 2])}), RAW)
 
