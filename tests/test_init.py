@@ -1,6 +1,7 @@
 """What `import yolo_deploy` shows."""
 
 import pydoc
+import re
 from importlib.resources import files
 
 import pytest
@@ -11,7 +12,8 @@ import yolo_deploy
 def test_dir_and_help_show_the_api():
     assert set(yolo_deploy.__all__) <= set(dir(yolo_deploy))
     page = pydoc.render_doc(yolo_deploy, renderer=pydoc.plaintext)
-    for shown in ("load(", "class Runner", "class Detections", "frames(", "BUNDLED"):
+    page = re.sub(r"\(\n +", "(", page)  # Python 3.13 breaks a long signature into lines
+    for shown in ("load(path", "class Runner", "class Detections", "frames(", "BUNDLED"):
         assert shown in page
 
 

@@ -101,7 +101,8 @@ def test_waiting_connections_are_accepted_several_in_a_turn():
 
         class Closing(asyncio.Protocol):
             def connection_made(self, transport):
-                accepted.append(transport.close())
+                accepted.append(transport)
+                transport.close()
 
         with ExitStack() as stack:
             listener = socket.create_server(("127.0.0.1", 0))
